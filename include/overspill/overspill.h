@@ -1,0 +1,254 @@
+/* Overspill: train models larger than device memory by paging weights, gradients and optimizer
+ * state between the device, host memory and NVMe.
+ *
+ * A job, in outline:
+ *
+ *     osp_config_load, osp_open
+ *     osp_tensor_add and osp_write for each parameter, then osp_commit
+ *     each step:  forward    osp_acquire, compute, osp_release
+ *                 backward   the same, and osp_grad_add for each gradient
+ *                 osp_step
+ *     osp_read the results, osp_close
+ *
+ * A call that can fail returns an osp_status, and osp_last_error gives the cause. A refused call
+ * changes nothing. After a failed transfer or a device error, every call on that engine but
+ * osp_close returns that failure. The library never prints or exits.
+ *
+ * Any thread may call; calls on one engine run one at a time. A forked child cannot use its
+ * parent's engine. */
+#ifndef OVERSPILL_OVERSPILL_H
+#define OVERSPILL_OVERSPILL_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define OSP_API __attribute__((visibility("default")))
+
+/* ---- Errors and logging ---- */
+
+typedef enum {
+    OSP_OK = 0,
+    OSP_ERROR_INPUT,       /* a bad config, argument or order of calls */
+    OSP_ERROR_UNSUPPORTED, /* a valid request for something that Overspill lacks */
+    OSP_ERROR_BUDGET,      /* the job does not fit in host_memory or device_memory */
+    OSP_ERROR_MEMORY,      /* the system refused memory or a thread */
+    OSP_ERROR_IO,          /* a file could not be made, grown, read or written */
+    OSP_ERROR_CORRUPT,     /* bytes read back differ from the bytes written */
+    OSP_ERROR_DEVICE,      /* the GPU or its driver failed */
+    OSP_ERROR_DIVERGED,    /* fp16 gradients overflow even at min_loss_scale */
+    OSP_INTERRUPTED,       /* osp_options.interrupted ended a wait; the call may be repeated */
+} osp_status;
+
+/* The cause of this thread's latest failure, valid until its next call. */
+OSP_API const char *osp_last_error(void);
+
+OSP_API const char *osp_version(void);
+
+typedef enum {
+    OSP_LOG_INFO,
+    OSP_LOG_WARNING,
+} osp_log_level;
+
+typedef void (*osp_logger)(void *context, osp_log_level level, const char *line);
+
+/* Sends the process's log lines to `logger`, on the thread whose call caused them. Set it before
+ * other calls. With NULL, the default, lines are dropped. */
+OSP_API void osp_set_logger(osp_logger logger, void *context);
+
+/* ---- Config ---- */
+
+typedef enum {
+    OSP_FP32,
+    OSP_BF16,
+    OSP_FP16,
+    OSP_BYTES, /* opaque data, which cannot be trained */
+} osp_dtype;
+
+/* The hyperparameters of one parameter group. */
+typedef struct {
+    double lr, beta1, beta2, eps, weight_decay;
+    bool decoupled_decay; /* AdamW; false adds the decay to the gradient, as Adam does */
+    bool bias_correction;
+} osp_adam;
+
+/* What a training loop needs to know of a config. */
+typedef struct {
+    osp_dtype dtype;
+    int stage;
+    int64_t micro_batch_size;
+    int64_t accumulation_steps;
+    double gradient_clipping; /* 0 is off */
+    bool auto_cast;           /* fp16.auto_cast: cast the model's inputs to fp16 */
+    bool drop_last;           /* dataloader_drop_last */
+    bool has_optimizer;       /* if not, `adam` holds the defaults */
+    osp_adam adam;
+} osp_training;
+
+typedef struct osp_config osp_config;
+
+/* Read DeepSpeed's JSON from text or from a file. Free the result with osp_config_free. */
+OSP_API osp_status osp_config_parse(const char *text, osp_config **config);
+OSP_API osp_status osp_config_load(const char *path, osp_config **config);
+OSP_API void osp_config_free(osp_config *config);
+
+/* Valid for as long as `config` is. */
+OSP_API const osp_training *osp_config_training(const osp_config *config);
+
+/* ---- Engine ---- */
+
+typedef struct osp_engine osp_engine;
+
+typedef enum {
+    OSP_DEVICE_CPU,
+    OSP_DEVICE_CUDA,
+} osp_device_kind;
+
+/* All zeros is the default. */
+typedef struct {
+    osp_device_kind device;
+    int device_index;
+    /* Polled on the calling thread during long waits; true ends the call with OSP_INTERRUPTED. */
+    bool (*interrupted)(void *context);
+    void *context;
+} osp_options;
+
+/* Creates any missing nvme_path and checks that it can be written. `options` may be NULL, and
+ * `config` may be freed afterwards. */
+OSP_API osp_status osp_open(const osp_config *config, const osp_options *options,
+                            osp_engine **engine);
+
+/* Replaces the training settings before osp_commit, for a caller that must build its model before
+ * it knows them. Refuses a config that differs in offload devices, paths, budgets or I/O. */
+OSP_API osp_status osp_configure(osp_engine *engine, const osp_config *config);
+
+/* Abandons unfinished work and frees everything. No other call may be running. NULL is allowed. */
+OSP_API void osp_close(osp_engine *engine);
+
+/* ---- Tensors ---- */
+
+typedef uint32_t osp_tensor;
+
+/* What a tensor is for. It can change at any time without loss of optimizer state. */
+typedef struct {
+    const char *name; /* for messages; copied */
+    uint32_t unit;    /* tensors used together share a unit; 0 is a unit of its own */
+    uint32_t group;   /* index into the groups of osp_step */
+    bool frozen;      /* plan no room for gradients and state; a first gradient claims it later */
+} osp_role;
+
+/* Adds a tensor of zeros, before osp_commit. Add tensors in the order of the forward pass if it is
+ * known: the first step prefetches in that order. */
+OSP_API osp_status osp_tensor_add(osp_engine *engine, osp_dtype dtype, const int64_t *shape,
+                                  size_t dimensions, const osp_role *role, osp_tensor *tensor);
+OSP_API osp_status osp_tensor_set_role(osp_engine *engine, osp_tensor tensor, const osp_role *role);
+OSP_API osp_status osp_tensor_drop(osp_engine *engine, osp_tensor tensor);
+
+/* Plans where every byte lives and reserves the memory and disk for it. A job that does not fit is
+ * refused with the least budget that would do. Training calls need it first. */
+OSP_API osp_status osp_commit(osp_engine *engine);
+
+typedef enum {
+    OSP_WEIGHTS,    /* in the tensor's dtype; the rest are fp32, and need osp_commit */
+    OSP_MASTER,     /* the full-precision weights; writing them sets OSP_WEIGHTS too */
+    OSP_EXP_AVG,    /* Adam's first moment */
+    OSP_EXP_AVG_SQ, /* Adam's second moment */
+    OSP_GRADIENT,   /* the sum since the last step, without the loss scale; zeros if none */
+} osp_part;
+
+/* Copy `count` elements, starting at element `first`, to or from the caller's host memory. Where a
+ * write changes a weight, its master takes the new value; other masters keep their precision. A
+ * leased tensor's weights cannot be written. */
+OSP_API osp_status osp_read(osp_engine *engine, osp_tensor tensor, osp_part part, uint64_t first,
+                            uint64_t count, void *values);
+OSP_API osp_status osp_write(osp_engine *engine, osp_tensor tensor, osp_part part, uint64_t first,
+                             uint64_t count, const void *values);
+
+/* ---- Training ----
+ *
+ * `stream` is the CUstream on which the caller's work on these buffers is queued; NULL is CUDA's
+ * default stream. It is ignored where the CPU is the device. */
+
+/* Leases the tensors' current weights in device memory, read-only, and stores their addresses in
+ * `weights`. Leases nest. The engine learns the order of these calls and fetches ahead of it.
+ * Leases that cannot fit in device_memory together are an error, never a wait. */
+OSP_API osp_status osp_acquire(osp_engine *engine, const osp_tensor *tensors, size_t count,
+                               void *stream, const void **weights);
+
+/* Ends the leases. Work already queued on `stream` may still be using them. */
+OSP_API osp_status osp_release(osp_engine *engine, const osp_tensor *tensors, size_t count,
+                               void *stream);
+
+/* Lease and release a whole unit, so that osp_acquire on its tensors neither waits nor fails. */
+OSP_API osp_status osp_unit_enter(osp_engine *engine, uint32_t unit, void *stream);
+OSP_API osp_status osp_unit_leave(osp_engine *engine, uint32_t unit, void *stream);
+
+/* Adds one backward pass's gradient: device memory in the tensor's dtype, of the loss times
+ * osp_loss_scale. Passes are summed in fp32. The buffer may be reused, on `stream`, at once. */
+OSP_API osp_status osp_grad_add(osp_engine *engine, osp_tensor tensor, const void *gradient,
+                                void *stream);
+OSP_API osp_status osp_grad_clear(osp_engine *engine, osp_tensor tensor);
+
+/* What to multiply the loss by before the backward pass: 1 unless fp16 is enabled. */
+OSP_API osp_status osp_loss_scale(osp_engine *engine, double *scale);
+
+typedef struct {
+    bool applied;         /* false if a gradient was not finite, which leaves all state as it was */
+    double gradient_norm; /* before clipping, without the loss scale */
+} osp_step_result;
+
+/* Clips the gradients by their global norm, applies Adam to each tensor that has one, and clears
+ * them. With no groups, every tensor uses the config's optimizer. No lease may be held. The update
+ * goes on in the background, and later calls see its result. `result` may be NULL. */
+OSP_API osp_status osp_step(osp_engine *engine, const osp_adam *groups, size_t group_count,
+                            osp_step_result *result);
+
+/* Finishes all background work. Needed only to time a step or to learn of a failure early. */
+OSP_API osp_status osp_wait(osp_engine *engine);
+
+/* ---- Inspection ---- */
+
+typedef struct {
+    bool has_gradient;
+    uint64_t updates; /* Adam's step count */
+} osp_tensor_status;
+
+OSP_API osp_status osp_tensor_query(osp_engine *engine, osp_tensor tensor,
+                                    osp_tensor_status *status);
+
+typedef enum {
+    OSP_TIER_DEVICE,
+    OSP_TIER_HOST,
+    OSP_TIER_DISK,
+    OSP_TIER_COUNT,
+} osp_tier;
+
+typedef struct {
+    uint64_t weight_bytes, gradient_bytes, state_bytes; /* what has its home in this tier */
+    uint64_t held_bytes;                                /* those, with buffers and padding */
+    uint64_t peak_bytes;
+} osp_tier_usage;
+
+typedef struct {
+    osp_tier_usage tiers[OSP_TIER_COUNT];
+    uint64_t disk_read_bytes, disk_written_bytes;
+    uint64_t uploaded_bytes, downloaded_bytes;
+    uint64_t applied_steps, skipped_steps;
+    uint64_t prefetched_leases; /* paged tensors that were in the window, or on their way */
+    uint64_t demand_leases;     /* and those that had to be fetched when asked for */
+    double wait_seconds;        /* callers' time blocked on transfers and updates */
+    const char *io;             /* "uring" or "threads"; "none" with no nvme_path in use */
+    const char *instruction_set;
+} osp_statistics;
+
+OSP_API osp_status osp_stats(osp_engine *engine, osp_statistics *statistics);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

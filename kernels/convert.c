@@ -1,0 +1,36 @@
+/* Conversions between stored arrays and fp32. No training step runs them. */
+#include "kernels/formulas.h"
+#include "kernels/kernels.h"
+
+void values_to_fp32(osp_dtype dtype, const void *values, float scale, float *wide, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        wide[i] = load_value(dtype, values, i) * scale;
+}
+
+void values_from_fp32(osp_dtype dtype, void *values, float scale, const float *wide, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        store_value(dtype, values, i, wide[i] * scale);
+}
+
+void master_join(osp_dtype dtype, const void *weights, const void *remainder, float *master,
+                 size_t count) {
+    for (size_t i = 0; i < count; i++)
+        master[i] = load_master(dtype, weights, remainder, i);
+}
+
+void master_split(osp_dtype dtype, void *weights, void *remainder, const float *master,
+                  size_t count) {
+    for (size_t i = 0; i < count; i++)
+        store_master(dtype, weights, remainder, i, master[i]);
+}
+
+void weights_replace(osp_dtype dtype, void *weights, void *remainder, const void *replacement,
+                     size_t count) {
+    uint16_t *current = weights;
+    const uint16_t *next = replacement;
+    for (size_t i = 0; i < count; i++) {
+        if (current[i] != next[i])
+            memset((char *)remainder + i * remainder_bytes(dtype), 0, remainder_bytes(dtype));
+        current[i] = next[i];
+    }
+}

@@ -1,0 +1,142 @@
+/* The arithmetic, one element at a time, for every instruction set and for CUDA.
+ *
+ * Equal bits everywhere need correctly rounded operations only, no contraction into fused
+ * multiply-adds, denormals left on, and conversions that do not depend on the hardware's. Callers
+ * pass constant dtypes, so that the tests on them fold away and the loops vectorise. */
+#pragma once
+
+#include "kernels/layout.h"
+
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+FORMULA uint32_t bits_of(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+FORMULA float float_of(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+FORMULA bool is_nan(float value) {
+    return (int32_t)(bits_of(value) & 0x7fffffff) > 0x7f800000;
+}
+
+FORMULA float from_fp16(uint32_t half) {
+    uint32_t magnitude = half & 0x7fff;
+    uint32_t rebiased = (magnitude << 13) + (magnitude >= 0x7c00 ? 224U << 23 : 112U << 23);
+    uint32_t subnormal = bits_of((float)(int32_t)magnitude * 0x1p-24F);
+    return float_of((half & 0x8000) << 16 | (magnitude < 0x400 ? subnormal : rebiased));
+}
+
+/* Rounds to nearest, ties to even. */
+FORMULA uint32_t to_fp16(float value) {
+    uint32_t magnitude = bits_of(value) & 0x7fffffff;
+    uint32_t normal = (magnitude - (112U << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    /* Floats in [0.5, 1) are 2^-24 apart, as subnormal halves are, so the addition rounds. */
+    uint32_t subnormal = bits_of(float_of(magnitude) + 0.5F) - bits_of(0.5F);
+    uint32_t half = magnitude < 113U << 23 ? subnormal : normal < 0x7c00 ? normal : 0x7c00;
+    return is_nan(value) ? 0x7e00 : (bits_of(value) >> 16 & 0x8000) | half;
+}
+
+/* Rounds to nearest, ties away from zero, which keeps the remainder within 16 signed bits. */
+FORMULA uint32_t to_bf16(float value) {
+    return is_nan(value) ? 0x7fc0 : (bits_of(value) + 0x8000) >> 16;
+}
+
+FORMULA float widen(osp_dtype dtype, uint32_t bits) {
+    return dtype == OSP_FP16 ? from_fp16(bits) : float_of(dtype == OSP_BF16 ? bits << 16 : bits);
+}
+
+FORMULA float load_value(osp_dtype dtype, const void *array, size_t i) {
+    return dtype == OSP_FP32 ? ((const float *)array)[i]
+                             : widen(dtype, ((const uint16_t *)array)[i]);
+}
+
+/* Returns the value as it was stored. */
+FORMULA float store_value(osp_dtype dtype, void *array, size_t i, float value) {
+    if (dtype == OSP_FP32) {
+        ((float *)array)[i] = value;
+        return value;
+    }
+    uint32_t bits = dtype == OSP_BF16 ? to_bf16(value) : to_fp16(value);
+    ((uint16_t *)array)[i] = (uint16_t)bits;
+    return widen(dtype, bits);
+}
+
+FORMULA float load_master(osp_dtype dtype, const void *weights, const void *remainder, size_t i) {
+    uint32_t rest = dtype == OSP_BF16   ? (uint32_t)((const int16_t *)remainder)[i]
+                    : dtype == OSP_FP16 ? ((const uint32_t *)remainder)[i]
+                                        : 0;
+    return float_of(bits_of(load_value(dtype, weights, i)) + rest);
+}
+
+FORMULA void store_master(osp_dtype dtype, void *weights, void *remainder, size_t i, float master) {
+    /* One NaN: hardware differs in the payload it gives, and a payload could carry into the sign.
+     */
+    master = is_nan(master) ? float_of(0x7fc00000) : master;
+    uint32_t rest = bits_of(master) - bits_of(store_value(dtype, weights, i, master));
+    if (dtype == OSP_BF16)
+        ((uint16_t *)remainder)[i] = (uint16_t)rest;
+    if (dtype == OSP_FP16)
+        ((uint32_t *)remainder)[i] = rest;
+}
+
+/* A decaying moment would stick at the least denormal, where some processors are very slow. */
+FORMULA float settle(float moment) {
+    return fabsf(moment) < FLT_MIN ? 0.0F : moment;
+}
+
+/* `weights`, `gradient` and `state` are one grain's. */
+FORMULA void adam_element(osp_dtype dtype, osp_dtype gradient_dtype, adam_factors f, void *weights,
+                          const void *gradient, grain_state state, size_t i) {
+    float w = load_master(dtype, weights, state.remainder, i);
+    float g = load_value(gradient_dtype, gradient, i) * f.gradient_scale;
+    /* Not 0 * w: an infinite weight, as masks have, would turn into NaN. */
+    g = f.l2 != 0 ? g + f.l2 * w : g;
+    float m = settle(state.exp_avg[i] + (g - state.exp_avg[i]) * f.one_minus_beta1);
+    float v = settle(state.exp_avg_sq[i] * f.beta2 + f.one_minus_beta2 * g * g);
+    state.exp_avg[i] = m;
+    state.exp_avg_sq[i] = v;
+    w = w * f.decay - f.step_size * (m / (sqrtf(v) * f.root_correction + f.eps));
+    store_master(dtype, weights, state.remainder, i, w);
+}
+
+typedef enum {
+    SUM_NONE,  /* only look */
+    SUM_COPY,  /* in the source's dtype */
+    SUM_WIDEN, /* to fp32 */
+    SUM_ADD,   /* in fp32 */
+} sum_mode;
+
+FORMULA sum_mode sum_mode_of(const accumulate_task *task) {
+    return !task->sum                    ? SUM_NONE
+           : task->add                   ? SUM_ADD
+           : task->sum_dtype == OSP_FP32 ? SUM_WIDEN
+                                         : SUM_COPY;
+}
+
+/* Returns the square of the new sum. In double it is exact, and finite if the sum is, so the total
+ * doubles as the overflow check. */
+FORMULA double accumulate_element(osp_dtype dtype, sum_mode mode, const void *source, void *sum,
+                                  size_t i) {
+    float value = load_value(dtype, source, i);
+    if (mode == SUM_ADD)
+        value += ((float *)sum)[i];
+    if (mode == SUM_ADD || mode == SUM_WIDEN)
+        ((float *)sum)[i] = value;
+    if (mode == SUM_COPY)
+        ((uint16_t *)sum)[i] = ((const uint16_t *)source)[i];
+    return (double)value * (double)value;
+}
+
+/* Calls function(DTYPE, ...) with `dtype` as a constant. */
+#define WITH_DTYPE(dtype, function, ...)                                                           \
+    ((dtype) == OSP_BF16   ? function(OSP_BF16, __VA_ARGS__)                                       \
+     : (dtype) == OSP_FP16 ? function(OSP_FP16, __VA_ARGS__)                                       \
+                           : function(OSP_FP32, __VA_ARGS__))

@@ -1,0 +1,68 @@
+project(
+  'overspill',
+  'c',
+  version: '0.1.0',
+  meson_version: '>=1.3',
+  default_options: ['c_std=c17', 'warning_level=2', 'buildtype=debugoptimized'],
+)
+
+cc = meson.get_compiler('c')
+add_project_arguments(
+  '-D_GNU_SOURCE',
+  '-DOSP_VERSION="@0@"'.format(meson.project_version()),
+  '-fvisibility=hidden',
+  '-ffp-contract=off', # fused multiply-adds would make the bits depend on the instruction set
+  '-Wshadow',
+  '-Wmissing-prototypes',
+  language: 'c',
+)
+
+includes = include_directories('.', 'include')
+cjson = dependency('libcjson')
+libraries = [
+  cjson,
+  dependency('liburing'),
+  dependency('numa'),
+  dependency('threads'),
+  cc.find_library('m'),
+]
+
+sources = []
+subdir('base')
+subdir('kernels')
+subdir('aio')
+subdir('swap')
+subdir('src')
+
+# The command, the Python module and the tests link this; C trainers link the shared library.
+core_library = static_library(
+  'overspill_core',
+  sources,
+  link_whole: kernel_sets,
+  include_directories: includes,
+  dependencies: libraries,
+)
+core = declare_dependency(
+  link_with: core_library,
+  include_directories: includes,
+  dependencies: libraries,
+)
+
+if get_option('python')
+  subdir('python')
+else
+  shared = shared_library(
+    'overspill',
+    link_whole: core_library,
+    dependencies: libraries,
+    version: meson.project_version(),
+    install: true,
+  )
+  install_headers('include/overspill/overspill.h', subdir: 'overspill')
+endif
+
+subdir('bench')
+subdir('cli')
+if get_option('tests')
+  subdir('tests')
+endif

@@ -1,0 +1,21 @@
+/* A parsed and checked config. */
+#pragma once
+
+#include "swap/settings.h"
+
+typedef struct {
+    double initial_scale; /* 1 unless fp16 is enabled */
+    bool dynamic;
+    int64_t window, hysteresis;
+    bool consecutive_hysteresis;
+    double min_scale;
+} scaler_settings;
+
+struct osp_config {
+    osp_training training;
+    scaler_settings scaler;
+    swap_settings swap; /* owns its folder names */
+};
+
+/* Refuses hyperparameters that Adam is not defined for. `owner` starts the message. */
+osp_status adam_check(const osp_adam *adam, const char *owner);

@@ -1,0 +1,12 @@
+test_sources = []
+subdir('support')
+subdir('kernels')
+subdir('aio')
+subdir('swap')
+subdir('src')
+
+test(
+  'c',
+  executable('c_tests', test_sources, dependencies: [core, dependency('criterion')]),
+  timeout: 600,
+)
