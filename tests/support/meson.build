@@ -1,1 +1,6 @@
-test_sources += []
+# The build folder is on a real disk, where /tmp may be RAM with no direct I/O.
+scratch_root = configuration_data()
+scratch_root.set_quoted('SCRATCH_ROOT', meson.current_build_dir())
+configure_file(output: 'scratch_root.h', configuration: scratch_root)
+
+test_sources += files('async_device.c', 'faulty_io.c', 'scratch.c')

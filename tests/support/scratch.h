@@ -1,0 +1,4 @@
+#pragma once
+
+/* A folder of this test's own, on a real disk: empty at first, and removed when the test ends. */
+const char *scratch_folder(void);
