@@ -10,6 +10,11 @@
 #include <string.h>
 #include <unistd.h>
 
+enum {
+    /* Pauses of a millisecond after which a kernel that is short of memory counts as refusing. */
+    MAX_PAUSES = 1000
+};
+
 typedef struct {
     struct io_uring ring;
     uintptr_t registered_start, registered_end;
@@ -29,6 +34,23 @@ static void uring_close(void *state) {
     free(self);
 }
 
+static struct io_uring_cqe *next_completion(struct io_uring *ring) {
+    /* The kernel owns the buffer until it answers, so a failed wait can only be repeated. */
+    struct io_uring_cqe *completion;
+    while (io_uring_wait_cqe(ring, &completion) != 0)
+        usleep(1000);
+    return completion;
+}
+
+/* Sends one empty request round the ring. Returns a negative errno if it is refused. */
+static int try_ring(struct io_uring *ring) {
+    io_uring_prep_nop(io_uring_get_sqe(ring));
+    int result = io_uring_submit(ring);
+    if (result > 0)
+        io_uring_cqe_seen(ring, next_completion(ring));
+    return result;
+}
+
 static osp_status uring_open(const io_backend *backend, void *buffer, size_t buffer_bytes,
                              void **state) {
     (void)backend;
@@ -44,6 +66,12 @@ static osp_status uring_open(const io_backend *backend, void *buffer, size_t buf
     if (!(self->ring.features & IORING_FEAT_RW_CUR_POS)) {
         uring_close(self);
         return FAIL(OSP_ERROR_IO, "io_uring needs Linux 5.6 or later");
+    }
+    /* A sandbox may allow a ring to be made and still forbid its use. */
+    result = try_ring(&self->ring);
+    if (result < 0) {
+        uring_close(self);
+        return FAIL(OSP_ERROR_IO, "io_uring is not available: %s", strerror(-result));
     }
     /* Registration only saves pinning pages for each request, and RLIMIT_MEMLOCK may forbid it. */
     struct iovec whole = {buffer, buffer_bytes};
@@ -74,12 +102,15 @@ static void uring_start(void *state, io_request *request) {
 }
 
 static void submit(uring *self) {
-    while (self->unsent_head < self->unsent_tail && !self->broken) {
+    for (int pauses = 0; self->unsent_head < self->unsent_tail && !self->broken;) {
         int taken = io_uring_submit(&self->ring);
+        bool busy = taken == -EAGAIN || taken == -EBUSY || taken == -EINTR;
         if (taken > 0) {
             self->unsent_head += (size_t)taken;
             self->in_kernel += (size_t)taken;
-        } else if (taken == -EAGAIN || taken == -EINTR) {
+        } else if (busy && self->in_kernel > 0) {
+            return; /* collecting a completion frees what the kernel is short of */
+        } else if (busy && pauses++ < MAX_PAUSES) {
             usleep(1000);
         } else {
             self->broken = taken < 0 ? taken : -EIO;
@@ -95,10 +126,7 @@ static io_request *uring_collect(void *state) {
         refused->result = self->broken;
         return refused;
     }
-    /* The kernel owns the buffer until it answers, so a failed wait can only be repeated. */
-    struct io_uring_cqe *completion;
-    while (io_uring_wait_cqe(&self->ring, &completion) != 0)
-        usleep(1000);
+    struct io_uring_cqe *completion = next_completion(&self->ring);
     io_request *request = io_uring_cqe_get_data(completion);
     request->result = completion->res;
     io_uring_cqe_seen(&self->ring, completion);
