@@ -1,1 +1,1 @@
-test_sources += []
+test_sources += files('test_queue.c', 'test_volume.c')

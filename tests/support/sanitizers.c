@@ -1,0 +1,29 @@
+/* What Criterion needs to run under the sanitizers, and to fail when they find something. */
+#include <stdlib.h>
+
+#define HOOK __attribute__((visibility("default")))
+
+HOOK const char *__asan_default_options(void);
+HOOK const char *__tsan_default_options(void);
+HOOK const char *__ubsan_default_options(void);
+
+/* Criterion ignores the exit status of a test that has passed, so a leak must end in a signal. */
+const char *__asan_default_options(void) {
+    return "abort_on_error=1";
+}
+
+const char *__tsan_default_options(void) {
+    return "halt_on_error=1:abort_on_error=1";
+}
+
+const char *__ubsan_default_options(void) {
+    return "halt_on_error=1:abort_on_error=1:print_stacktrace=1";
+}
+
+#if defined(__SANITIZE_THREAD__) && defined(__x86_64__)
+/* Criterion maps its arenas at 0x200000000000 + (rand_r() << 24), nearly all of which TSan keeps
+ * for itself. This steers them to just above 0x550000000000, which it leaves to the program. */
+HOOK int rand_r(unsigned *seed) {
+    return 0x350000 + (int)(++*seed % 0x1000);
+}
+#endif
