@@ -1,1 +1,2 @@
 sources += []
+subdir('config')

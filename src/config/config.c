@@ -1,0 +1,147 @@
+/* The public calls. Text becomes a tree, the table of keys draws settings from the tree, what is
+ * left over is judged, and the rules make a config of the settings. */
+#include "src/config/draft.h"
+
+#include "base/error.h"
+#include "base/log.h"
+
+#include <errno.h>
+#include <locale.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static osp_status honour(config_draft *draft, const config_key *key, const cJSON *json) {
+    setting found, *kept = &draft->settings[key->slot];
+    TRY(value_read(key, json, &found));
+    if (!found.key || key->slot == SLOT_NONE)
+        return OSP_OK;
+    if (kept->key && kept->number != found.number)
+        return FAIL(OSP_ERROR_INPUT, "%s is %s, but its other spelling %s is %s; keep one of them",
+                    kept->key->path, value_show(kept->json).text, key->path, value_show(json).text);
+    *kept = found;
+    return OSP_OK;
+}
+
+static osp_status read_key(config_draft *draft, const config_key *key, const cJSON *json) {
+    switch (key->use) {
+    case KEY_REFUSED:
+        return value_is_on(key, json) ? value_refuse(key, json) : OSP_OK;
+    case KEY_IGNORED:
+        if (value_is_on(key, json))
+            phrase_list(&draft->ignored, key->path);
+        return OSP_OK;
+    case KEY_NEEDLESS: {
+        /* Most configs have a dozen of these, all in one section. */
+        const char *brief = key_within(key, "zero_optimization");
+        phrase_list(&draft->needless, brief ? brief : key->path);
+        return OSP_OK;
+    }
+    default:
+        /* The one key that may also be a section has rows for its members. */
+        if (cJSON_IsObject(json) && key_is_section(key->path))
+            return OSP_OK;
+        return honour(draft, key, json);
+    }
+}
+
+static osp_status read_tree(config_draft *draft, const cJSON *tree, osp_config *config) {
+    for (const config_key *key = config_keys; key->path; key++) {
+        const cJSON *json = json_find(tree, key->path);
+        if (json)
+            TRY(read_key(draft, key, json));
+    }
+    TRY(strays_check(draft, tree));
+    return rules_apply(draft, config);
+}
+
+static osp_status read_text(config_draft *draft, const char *text, size_t length,
+                            osp_config *config) {
+    /* The caller's locale may have another decimal mark, or another capital of "i". */
+    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+    if (!plain)
+        return FAIL_NO_MEMORY();
+    locale_t callers = uselocale(plain);
+    cJSON *tree = NULL;
+    osp_status status = json_parse(text, length, &tree);
+    if (status == OSP_OK)
+        status = read_tree(draft, tree, config);
+    cJSON_Delete(tree);
+    uselocale(callers);
+    freelocale(plain);
+    return status;
+}
+
+static void log_list(osp_log_level level, const char *heading, const phrase *list) {
+    if (list->text[0])
+        log_line(level, "%s%s", heading, list->text);
+}
+
+static osp_status parse(const char *text, size_t length, osp_config **parsed) {
+    osp_config *config = calloc(1, sizeof *config);
+    if (!config)
+        return FAIL_NO_MEMORY();
+    config_draft draft = {0};
+    osp_status status = read_text(&draft, text, length, config);
+    if (status != OSP_OK) {
+        osp_config_free(config);
+        return status;
+    }
+    log_list(OSP_LOG_INFO, "config keys that Overspill does not need: ", &draft.needless);
+    log_list(OSP_LOG_WARNING, "not built, and ignored as harmless to the result: ", &draft.ignored);
+    log_list(OSP_LOG_WARNING, "unknown config keys, ignored: ", &draft.unknown);
+    log_list(OSP_LOG_WARNING, "", &draft.idle);
+    *parsed = config;
+    return OSP_OK;
+}
+
+osp_status osp_config_parse(const char *text, osp_config **config) {
+    if (!text || !config)
+        return FAIL(OSP_ERROR_INPUT, "osp_config_parse was given NULL");
+    return parse(text, strlen(text), config);
+}
+
+/* Reads at most one byte past the limit, so that an endless file is refused too. */
+static osp_status read_file(const char *path, char *text, size_t *length) {
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return FAIL(OSP_ERROR_INPUT, "cannot open the config: %s", strerror(errno));
+    *length = fread(text, 1, JSON_MAX_BYTES + 1, file);
+    text[*length] = '\0';
+    osp_status status = OSP_OK;
+    if (ferror(file))
+        status = FAIL(OSP_ERROR_INPUT, "cannot read the config: %s", strerror(errno));
+    fclose(file);
+    return status;
+}
+
+osp_status osp_config_load(const char *path, osp_config **config) {
+    if (!path || !config)
+        return FAIL(OSP_ERROR_INPUT, "osp_config_load was given NULL");
+    char *text = malloc(JSON_MAX_BYTES + 2);
+    if (!text)
+        return FAIL_NO_MEMORY();
+    size_t length = 0;
+    osp_status status = read_file(path, text, &length);
+    if (status == OSP_OK)
+        status = parse(text, length, config);
+    free(text);
+    return status == OSP_OK ? OSP_OK : FAIL(status, "%.300s: %s", path, osp_last_error());
+}
+
+static void free_folders(offload_settings *offload) {
+    for (size_t i = 0; i < offload->folder_count; i++)
+        free(offload->folders[i]);
+}
+
+void osp_config_free(osp_config *config) {
+    if (!config)
+        return;
+    free_folders(&config->swap.weights);
+    free_folders(&config->swap.optimizer);
+    free(config);
+}
+
+const osp_training *osp_config_training(const osp_config *config) {
+    return &config->training;
+}

@@ -1,0 +1,10 @@
+sources += files(
+  'config.c',
+  'folders.c',
+  'json.c',
+  'keys.c',
+  'phrase.c',
+  'rules.c',
+  'strays.c',
+  'values.c',
+)

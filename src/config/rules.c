@@ -1,0 +1,176 @@
+/* Defaults, and the rules that span keys. */
+#include "src/config/draft.h"
+
+#include "base/error.h"
+#include "base/size.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+static double number_or(const setting *given, double fallback) {
+    return given->key ? given->number : fallback;
+}
+
+static bool flag_or(const setting *given, bool fallback) {
+    return number_or(given, fallback) != 0;
+}
+
+static osp_status settle_batch(const setting *given, osp_training *training) {
+    int64_t total = (int64_t)given[SLOT_TOTAL_BATCH].number;
+    int64_t micro = (int64_t)given[SLOT_MICRO_BATCH].number;
+    int64_t steps = (int64_t)given[SLOT_ACCUMULATION].number;
+    if (!steps)
+        steps = micro && total > micro ? total / micro : 1;
+    if (!micro)
+        micro = total > steps ? total / steps : 1;
+    if (total && total != micro * steps)
+        return FAIL(OSP_ERROR_INPUT,
+                    "train_batch_size is %" PRId64 ", but train_micro_batch_size_per_gpu (%" PRId64
+                    ") x gradient_accumulation_steps (%" PRId64 ") x ranks (1) is %" PRId64
+                    "; make them agree, or remove train_batch_size",
+                    total, micro, steps, micro * steps);
+    training->micro_batch_size = micro;
+    training->accumulation_steps = steps;
+    return OSP_OK;
+}
+
+osp_status adam_check(const osp_adam *adam, const char *owner) {
+    const struct {
+        const char *name;
+        double value, limit;
+    } ranges[] = {
+        {"lr", adam->lr, INFINITY},
+        {"betas[0]", adam->beta1, 1},
+        {"betas[1]", adam->beta2, 1},
+        {"eps", adam->eps, INFINITY},
+        {"weight_decay", adam->weight_decay, INFINITY},
+    };
+    for (size_t i = 0; i < LENGTH(ranges); i++) {
+        if (!(ranges[i].value >= 0 && ranges[i].value < ranges[i].limit))
+            return FAIL(OSP_ERROR_INPUT, "%s: %s must be at least 0 and %s, not %g", owner,
+                        ranges[i].name, isinf(ranges[i].limit) ? "finite" : "below 1",
+                        ranges[i].value);
+    }
+    return OSP_OK;
+}
+
+static osp_status settle_optimizer(const setting *given, osp_training *training) {
+    training->has_optimizer = given[SLOT_OPTIMIZER].key;
+    for (key_slot slot = SLOT_LR; slot <= SLOT_TORCH_ADAM; slot++) {
+        if (given[slot].key && !training->has_optimizer)
+            return FAIL(OSP_ERROR_INPUT, "%s is set, but optimizer.type is not; use Adam or AdamW",
+                        given[slot].key->path);
+    }
+    bool decoupled =
+        given[SLOT_OPTIMIZER].number == OPTIMIZER_ADAMW || flag_or(&given[SLOT_ADAM_W_MODE], true);
+    bool torch_adamw = decoupled && flag_or(&given[SLOT_TORCH_ADAM], false);
+    training->adam = (osp_adam){
+        .lr = number_or(&given[SLOT_LR], 1e-3),
+        .beta1 = number_or(&given[SLOT_BETAS], 0.9),
+        .beta2 = given[SLOT_BETAS].key ? given[SLOT_BETAS].second : 0.999,
+        .eps = number_or(&given[SLOT_EPS], 1e-8),
+        .weight_decay = number_or(&given[SLOT_WEIGHT_DECAY], torch_adamw ? 0.01 : 0),
+        .decoupled_decay = decoupled,
+        .bias_correction = flag_or(&given[SLOT_BIAS_CORRECTION], true),
+    };
+    return adam_check(&training->adam, "optimizer.params");
+}
+
+static osp_status settle_dtype(const setting *given, osp_training *training) {
+    bool fp16 = flag_or(&given[SLOT_FP16], false), bf16 = flag_or(&given[SLOT_BF16], false);
+    if (fp16 && bf16)
+        return FAIL(OSP_ERROR_INPUT, "fp16.enabled and %s are both true; enable only one",
+                    given[SLOT_BF16].key->path);
+    training->dtype = fp16 ? OSP_FP16 : bf16 ? OSP_BF16 : OSP_FP32;
+    training->auto_cast = fp16 && flag_or(&given[SLOT_AUTO_CAST], false);
+    const setting *stated = &given[SLOT_PARAM_DTYPE];
+    if (stated->key && (unsigned)stated->number % OSP_BYTES != training->dtype)
+        return FAIL(OSP_ERROR_INPUT,
+                    "%s is %s, but fp16.enabled and bf16.enabled select %s; make them agree",
+                    stated->key->path, value_show(stated->json).text,
+                    stated->key->words[training->dtype]);
+    return OSP_OK;
+}
+
+static osp_status settle_scaler(const setting *given, bool fp16, scaler_settings *scaler) {
+    double fixed_scale = fp16 ? number_or(&given[SLOT_LOSS_SCALE], 0) : 1;
+    bool dynamic = fixed_scale == 0;
+    *scaler = (scaler_settings){
+        .initial_scale = dynamic ? exp2(number_or(&given[SLOT_SCALE_POWER], 16)) : fixed_scale,
+        .dynamic = dynamic,
+        .window = (int64_t)number_or(&given[SLOT_SCALE_WINDOW], 1000),
+        .hysteresis = (int64_t)number_or(&given[SLOT_HYSTERESIS], 2),
+        .consecutive_hysteresis = flag_or(&given[SLOT_CONSECUTIVE_HYSTERESIS], false),
+        .min_scale = number_or(&given[SLOT_MIN_SCALE], 1),
+    };
+    static const key_slot positive[] = {SLOT_SCALE_WINDOW, SLOT_HYSTERESIS, SLOT_MIN_SCALE};
+    for (size_t i = 0; dynamic && i < LENGTH(positive); i++) {
+        if (given[positive[i]].key && given[positive[i]].number == 0)
+            return FAIL(OSP_ERROR_INPUT, "%s is 0, but dynamic loss scaling needs it above 0",
+                        given[positive[i]].key->path);
+    }
+    return OSP_OK;
+}
+
+typedef struct {
+    const char *section;
+    int first_stage;
+    key_slot device, folders;
+    key_slot on_cpu; /* the old spelling of device "cpu" */
+} offload_keys;
+
+static const offload_keys weight_keys = {"zero_optimization.offload_param", 3, SLOT_WEIGHTS_DEVICE,
+                                         SLOT_WEIGHTS_FOLDERS, SLOT_WEIGHTS_ON_CPU};
+static const offload_keys state_keys = {"zero_optimization.offload_optimizer", 1, SLOT_STATE_DEVICE,
+                                        SLOT_STATE_FOLDERS, SLOT_STATE_ON_CPU};
+
+static osp_status settle_offload(config_draft *draft, const offload_keys *keys, int stage,
+                                 offload_settings *offload) {
+    const setting *device = &draft->settings[keys->device], *old = &draft->settings[keys->on_cpu];
+    bool on_cpu = flag_or(old, false);
+    osp_tier lowest = (osp_tier)number_or(device, on_cpu ? OSP_TIER_HOST : OSP_TIER_DEVICE);
+    if (on_cpu && lowest != OSP_TIER_HOST)
+        return FAIL(OSP_ERROR_INPUT, "%s is true, but %s.device is %s; remove the former",
+                    old->key->path, keys->section, value_show(device->json).text);
+    if (lowest != OSP_TIER_DEVICE && stage < keys->first_stage) {
+        phrase_list(&draft->idle,
+                    phrase_format("%s does nothing at stage %d (it needs stage %d)",
+                                  on_cpu ? old->key->path : keys->section, stage, keys->first_stage)
+                        .text);
+        return OSP_OK;
+    }
+    offload->floor = lowest;
+    if (lowest != OSP_TIER_DISK)
+        return OSP_OK;
+    return folders_read(phrase_path(keys->section, "nvme_path").text,
+                        draft->settings[keys->folders].json, offload);
+}
+
+static void settle_resources(const setting *given, swap_settings *swap) {
+    swap->host_bytes = (uint64_t)given[SLOT_HOST_MEMORY].number;
+    swap->device_bytes = (uint64_t)given[SLOT_DEVICE_MEMORY].number;
+    swap->threads = (uint32_t)given[SLOT_THREADS].number;
+    swap->io = (io_choice)number_or(&given[SLOT_IO], IO_AUTO);
+    if (given[SLOT_BLOCK_SIZE].key)
+        swap->block_bytes =
+            round_up(size_max((uint64_t)given[SLOT_BLOCK_SIZE].number, 1), IO_ALIGNMENT);
+    /* DeepSpeed gives each of its I/O threads a queue of that depth. */
+    swap->queue_depth =
+        (uint32_t)(given[SLOT_QUEUE_DEPTH].number * number_or(&given[SLOT_PARALLELISM], 1));
+}
+
+osp_status rules_apply(config_draft *draft, osp_config *config) {
+    const setting *given = draft->settings;
+    osp_training *training = &config->training;
+    training->stage = (int)number_or(&given[SLOT_STAGE], 0);
+    training->gradient_clipping = fmax(number_or(&given[SLOT_CLIPPING], 1), 0);
+    training->drop_last = flag_or(&given[SLOT_DROP_LAST], false);
+    TRY(settle_batch(given, training));
+    TRY(settle_optimizer(given, training));
+    TRY(settle_dtype(given, training));
+    TRY(settle_scaler(given, training->dtype == OSP_FP16, &config->scaler));
+    TRY(settle_offload(draft, &weight_keys, training->stage, &config->swap.weights));
+    TRY(settle_offload(draft, &state_keys, training->stage, &config->swap.optimizer));
+    settle_resources(given, &config->swap);
+    return OSP_OK;
+}
