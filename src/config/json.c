@@ -89,12 +89,13 @@ static osp_status scan_bare(scanner *scan) {
             return OSP_OK;
         }
     }
-    if (*start != '-' && !isdigit((unsigned char)*start))
-        return fail_at(scan, start, "expected JSON: keys and text go in straight double quotes");
-    (void)strtod(start, &end);
-    if (end != scan->next)
-        return fail_at(scan, start, "this is not a number; put text in double quotes");
-    return OSP_OK;
+    if (*start == '-' || isdigit((unsigned char)*start))
+        (void)strtod(start, &end);
+    if (length > 0 && end == scan->next)
+        return OSP_OK;
+    phrase cause = phrase_format("%.*s is not JSON; keys and text go in straight double quotes",
+                                 (int)size_max(length, 1), start);
+    return fail_at(scan, start, cause.text);
 }
 
 static osp_status scan_token(scanner *scan) {

@@ -136,7 +136,10 @@ static phrase expectation(const config_key *key) {
 osp_status value_read(const config_key *key, const cJSON *json, setting *result) {
     *result = (setting){0};
     bool automatic = value_is_one_of(json, WORDS("auto"));
-    if (cJSON_IsNull(json) || (automatic && key->automatic == AUTO_ENGINE))
+    /* A null clipping limit or decay could mean "off" as well as "the default", so it is an error.
+     */
+    bool may_be_null = key->type != TYPE_NUMBER || key->automatic == AUTO_ENGINE;
+    if ((cJSON_IsNull(json) && may_be_null) || (automatic && key->automatic == AUTO_ENGINE))
         return OSP_OK;
     if (automatic)
         return FAIL(OSP_ERROR_INPUT, "%s is \"auto\", which %s; set it to %s", key->path,

@@ -12,7 +12,7 @@ typedef struct {
     double second; /* of a pair */
 } setting;
 
-/* For an honoured key. Null, and an "auto" that the engine decides, leave `result` not given. */
+/* For an honoured key. A null or "auto" that stands for the default leaves `result` not given. */
 osp_status value_read(const config_key *key, const cJSON *json, setting *result);
 
 /* Whether the value switches on something that is not built. */
