@@ -76,20 +76,18 @@ FORMULA float load_master(osp_dtype dtype, const void *weights, const void *rema
     return float_of(bits_of(load_value(dtype, weights, i)) + rest);
 }
 
+/* Hardware differs in the payload that it gives a NaN. */
+FORMULA float canonical(float value) {
+    return is_nan(value) ? float_of(0x7fc00000) : value;
+}
+
 FORMULA void store_master(osp_dtype dtype, void *weights, void *remainder, size_t i, float master) {
-    /* One NaN: hardware differs in the payload it gives, and a payload could carry into the sign.
-     */
-    master = is_nan(master) ? float_of(0x7fc00000) : master;
+    master = canonical(master);
     uint32_t rest = bits_of(master) - bits_of(store_value(dtype, weights, i, master));
     if (dtype == OSP_BF16)
         ((uint16_t *)remainder)[i] = (uint16_t)rest;
     if (dtype == OSP_FP16)
         ((uint32_t *)remainder)[i] = rest;
-}
-
-/* A decaying moment would stick at the least denormal, where some processors are very slow. */
-FORMULA float settle(float moment) {
-    return fabsf(moment) < FLT_MIN ? 0.0F : moment;
 }
 
 /* `weights`, `gradient` and `state` are one grain's. */
@@ -99,10 +97,12 @@ FORMULA void adam_element(osp_dtype dtype, osp_dtype gradient_dtype, adam_factor
     float g = load_value(gradient_dtype, gradient, i) * f.gradient_scale;
     /* Not 0 * w: an infinite weight, as masks have, would turn into NaN. */
     g = f.l2 != 0 ? g + f.l2 * w : g;
-    float m = settle(state.exp_avg[i] + (g - state.exp_avg[i]) * f.one_minus_beta1);
-    float v = settle(state.exp_avg_sq[i] * f.beta2 + f.one_minus_beta2 * g * g);
-    state.exp_avg[i] = m;
-    state.exp_avg_sq[i] = v;
+    float m = state.exp_avg[i] + (g - state.exp_avg[i]) * f.one_minus_beta1;
+    float v = state.exp_avg_sq[i] * f.beta2 + f.one_minus_beta2 * g * g;
+    /* Left to decay, it would stick at the least denormal, where some processors are very slow. */
+    m = fabsf(m) < FLT_MIN ? 0.0F : m;
+    state.exp_avg[i] = canonical(m);
+    state.exp_avg_sq[i] = canonical(v);
     w = w * f.decay - f.step_size * (m / (sqrtf(v) * f.root_correction + f.eps));
     store_master(dtype, weights, state.remainder, i, w);
 }

@@ -1,5 +1,6 @@
 /* The device seam: memory, streams, events, copies and kernels. It holds no ordering logic.
- * Every operation may be called from any thread, and from several at once. */
+ * Every operation may be called from any thread, and from several at once. The host needs no
+ * events, uploads, downloads or `adam`: the workers reach its memory themselves. */
 #pragma once
 
 #include "kernels/kernels.h"

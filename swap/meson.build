@@ -1,1 +1,20 @@
-sources += files('host_memory.c')
+sources += files(
+  'access.c',
+  'device_host.c',
+  'disk.c',
+  'fetch.c',
+  'gradient.c',
+  'host_memory.c',
+  'lanes.c',
+  'machine.c',
+  'operand.c',
+  'ordering.c',
+  'outbox.c',
+  'pager.c',
+  'placement.c',
+  'plan.c',
+  'settings.c',
+  'store.c',
+  'update.c',
+  'window.c',
+)

@@ -18,3 +18,18 @@ typedef struct {
     uint64_t block_bytes; /* a multiple of IO_ALIGNMENT */
     uint32_t queue_depth; /* chunks in flight */
 } swap_settings;
+
+bool offload_equal(const offload_settings *a, const offload_settings *b);
+bool swap_settings_equal(const swap_settings *a, const swap_settings *b);
+
+/* The copy owns its folder names, and must be freed even after a failure. */
+osp_status swap_settings_copy(swap_settings *copy, const swap_settings *original);
+void swap_settings_free(swap_settings *settings);
+
+static inline uint64_t budget_limit(uint64_t setting_bytes) {
+    return setting_bytes ? setting_bytes : UINT64_MAX;
+}
+
+static inline const char *budget_name(osp_tier tier) {
+    return tier == OSP_TIER_DEVICE ? "device_memory" : "host_memory";
+}

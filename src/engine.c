@@ -1,0 +1,148 @@
+/* An engine's life: open, commit, report, close. */
+#include "src/engine.h"
+
+#include "base/log.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+const char *osp_version(void) {
+    return OSP_VERSION;
+}
+
+osp_status engine_enter(osp_engine *engine, engine_phase phase, const char *call) {
+    REQUIRE(engine);
+    if (engine->process != getpid())
+        return FAIL(OSP_ERROR_INPUT, "a forked process cannot use its parent's engine");
+    if (pthread_mutex_lock(&engine->lock) != 0)
+        return FAIL(OSP_ERROR_INPUT, "%s was called from inside another call on the same engine",
+                    call);
+    osp_status status = lanes_failure(&engine->pager.lanes);
+    if (status == OSP_OK && phase != ANY_PHASE &&
+        engine->pager.committed != (phase == AFTER_COMMIT))
+        status = FAIL(OSP_ERROR_INPUT, "%s must come %s osp_commit", call,
+                      phase == AFTER_COMMIT ? "after" : "before");
+    if (status != OSP_OK)
+        pthread_mutex_unlock(&engine->lock);
+    return status;
+}
+
+osp_status engine_leave(osp_engine *engine, osp_status status) {
+    /* What the device did of the work queued on it is unknown. */
+    if (status == OSP_ERROR_DEVICE)
+        lanes_fail(&engine->pager.lanes, status);
+    pthread_mutex_unlock(&engine->lock);
+    return status;
+}
+
+static void take_training_settings(osp_engine *engine, const osp_config *config) {
+    engine->training = config->training;
+    engine->scaler = scaler_start(&config->scaler);
+}
+
+osp_status engine_open(const osp_config *config, const osp_options *options,
+                       const pager_parts *parts, osp_engine **opened) {
+    osp_engine *engine = calloc(1, sizeof *engine);
+    if (!engine) {
+        if (parts->device)
+            parts->device->ops->close(parts->device);
+        return FAIL_NO_MEMORY();
+    }
+    engine->process = getpid();
+    /* A callback that calls back in gets an error, not a deadlock. */
+    engine->lock = (pthread_mutex_t)PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
+    engine->ranks = &collectives_one_rank;
+    take_training_settings(engine, config);
+    osp_status status = pager_open(&engine->pager, &config->swap, parts, options);
+    if (status == OSP_OK)
+        *opened = engine;
+    else
+        osp_close(engine);
+    return status;
+}
+
+osp_status osp_open(const osp_config *config, const osp_options *options, osp_engine **engine) {
+    REQUIRE(config);
+    REQUIRE(engine);
+    osp_options chosen = options ? *options : (osp_options){0};
+    const char *instruction_set = getenv("OVERSPILL_ISA");
+    pager_parts parts = {.kernels = kernels_find(instruction_set)};
+    if (!parts.kernels)
+        return FAIL(
+            OSP_ERROR_INPUT,
+            "OVERSPILL_ISA is \"%s\", which this processor does not run; its best is \"%s\"",
+            instruction_set, kernels_find(NULL)->name);
+    if (chosen.device != OSP_DEVICE_CPU)
+        return FAIL(OSP_ERROR_UNSUPPORTED, "only the CPU can be the device");
+    return engine_open(config, &chosen, &parts, engine);
+}
+
+void osp_close(osp_engine *engine) {
+    /* A forked child has neither the threads nor the pool. */
+    if (!engine || engine->process != getpid())
+        return;
+    pager_close(&engine->pager);
+    trace_close(&engine->trace);
+    pthread_mutex_destroy(&engine->lock);
+    free(engine);
+}
+
+static osp_status configure(osp_engine *engine, const osp_config *config) {
+    REQUIRE(config);
+    if (!swap_settings_equal(&engine->pager.settings, &config->swap))
+        return FAIL(OSP_ERROR_INPUT, "offload devices, paths, budgets and I/O settings cannot "
+                                     "change once the engine is open");
+    take_training_settings(engine, config);
+    return OSP_OK;
+}
+
+osp_status osp_configure(osp_engine *engine, const osp_config *config) {
+    ENGINE_CALL(engine, BEFORE_COMMIT, configure(engine, config));
+}
+
+static void log_placement(const osp_engine *engine) {
+    static const char *const names[OSP_TIER_COUNT] = {"device", "host", "disk"};
+    for (osp_tier tier = 0; tier < OSP_TIER_COUNT; tier++) {
+        const osp_tier_usage *usage = &engine->pager.store.usage[tier];
+        log_line(OSP_LOG_INFO, "%s holds %s: weights %s, gradients %s, optimizer state %s",
+                 names[tier], SIZE_TEXT(usage->held_bytes), SIZE_TEXT(usage->weight_bytes),
+                 SIZE_TEXT(usage->gradient_bytes), SIZE_TEXT(usage->state_bytes));
+    }
+}
+
+static osp_status commit(osp_engine *engine) {
+    trace_close(&engine->trace);
+    TRY(trace_open(&engine->trace, engine->pager.count));
+    TRY(pager_commit(&engine->pager, engine->training.accumulation_steps > 1));
+    log_placement(engine);
+    return OSP_OK;
+}
+
+osp_status osp_commit(osp_engine *engine) {
+    ENGINE_CALL(engine, BEFORE_COMMIT, commit(engine));
+}
+
+static osp_status report(osp_engine *engine, osp_statistics *statistics) {
+    REQUIRE(statistics);
+    const lanes *workers = &engine->pager.lanes;
+    *statistics = (osp_statistics){
+        .disk_read_bytes = workers->disk_read_bytes,
+        .disk_written_bytes = workers->disk_written_bytes,
+        .uploaded_bytes = workers->uploaded_bytes,
+        .downloaded_bytes = workers->downloaded_bytes,
+        .applied_steps = engine->applied_steps,
+        .skipped_steps = engine->skipped_steps,
+        .prefetched_leases = engine->prefetched_leases,
+        .demand_leases = engine->demand_leases,
+        .wait_seconds = workers->wait_seconds,
+        .io = workers->io ? workers->io->name : "none",
+        .instruction_set = workers->kernels->name,
+    };
+    for (osp_tier tier = 0; tier < OSP_TIER_COUNT; tier++)
+        statistics->tiers[tier] = engine->pager.store.usage[tier];
+    return OSP_OK;
+}
+
+osp_status osp_stats(osp_engine *engine, osp_statistics *statistics) {
+    ENGINE_CALL(engine, ANY_PHASE, report(engine, statistics));
+}

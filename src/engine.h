@@ -1,0 +1,53 @@
+/* The engine behind the public API. */
+#pragma once
+
+#include "src/collectives.h"
+#include "src/scaler.h"
+#include "src/trace.h"
+#include "swap/pager.h"
+
+#include <sys/types.h>
+
+struct osp_engine {
+    pid_t process;
+    /* Held through each call, so it guards all the rest. */
+    pthread_mutex_t lock;
+
+    osp_training training;
+    scaler scaler;
+    const collectives *ranks;
+    pager pager;
+    trace trace;
+    uint64_t applied_steps, skipped_steps, prefetched_leases, demand_leases;
+};
+
+/* osp_open on chosen back ends. The engine takes parts->device, even if it fails. */
+osp_status engine_open(const osp_config *config, const osp_options *options,
+                       const pager_parts *parts, osp_engine **opened);
+
+typedef enum {
+    ANY_PHASE,
+    BEFORE_COMMIT,
+    AFTER_COMMIT,
+} engine_phase;
+
+osp_status engine_enter(osp_engine *engine, engine_phase phase, const char *call);
+osp_status engine_leave(osp_engine *engine, osp_status status);
+
+/* The body of a public function: evaluates `work` with the engine locked and sound. */
+#define ENGINE_CALL(engine, phase, work)                                                           \
+    do {                                                                                           \
+        TRY(engine_enter(engine, phase, __func__));                                                \
+        return engine_leave(engine, work);                                                         \
+    } while (0)
+
+#define REQUIRE(pointer)                                                                           \
+    do {                                                                                           \
+        if (!(pointer))                                                                            \
+            return FAIL(OSP_ERROR_INPUT, "the argument `%s` is NULL", #pointer);                   \
+    } while (0)
+
+osp_status engine_find(osp_engine *engine, osp_tensor id, tensor **found);
+
+/* Fetches ahead along the trace, as far as the window allows. */
+osp_status scheduler_prefetch(osp_engine *engine);

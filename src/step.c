@@ -1,0 +1,152 @@
+/* Gradients in, and the decision that a step makes of them. */
+#include "src/engine.h"
+
+#include "base/log.h"
+#include "swap/ordering.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static osp_status add_gradient(osp_engine *engine, osp_tensor id, const void *gradient,
+                               void *stream) {
+    tensor *t;
+    TRY(engine_find(engine, id, &t));
+    if (t->elements > 0)
+        REQUIRE(gradient);
+    if (t->dtype == OSP_BYTES)
+        return FAIL(OSP_ERROR_INPUT, "%s is opaque bytes, which cannot be trained", t->role.name);
+    return gradient_add(&engine->pager, t, gradient, stream);
+}
+
+osp_status osp_grad_add(osp_engine *engine, osp_tensor id, const void *gradient, void *stream) {
+    ENGINE_CALL(engine, AFTER_COMMIT, add_gradient(engine, id, gradient, stream));
+}
+
+static osp_status clear_gradient(osp_engine *engine, osp_tensor id) {
+    tensor *t;
+    TRY(engine_find(engine, id, &t));
+    t->has_gradient = false;
+    return OSP_OK;
+}
+
+osp_status osp_grad_clear(osp_engine *engine, osp_tensor id) {
+    ENGINE_CALL(engine, ANY_PHASE, clear_gradient(engine, id));
+}
+
+osp_status osp_loss_scale(osp_engine *engine, double *scale) {
+    REQUIRE(scale);
+    ENGINE_CALL(engine, ANY_PHASE, (*scale = engine->scaler.scale, OSP_OK));
+}
+
+static osp_status check_step(const osp_engine *engine, const osp_adam *groups, size_t count) {
+    if (count > 0)
+        REQUIRE(groups);
+    else if (!engine->training.has_optimizer)
+        return FAIL(OSP_ERROR_INPUT,
+                    "a step needs parameter groups, or an optimizer in the config");
+    for (size_t i = 0; i < count; i++) {
+        char owner[48];
+        snprintf(owner, sizeof owner, "parameter group %zu", i);
+        TRY(adam_check(&groups[i], owner));
+    }
+    for (size_t i = 0; i < engine->pager.count; i++) {
+        const tensor *t = engine->pager.tensors[i];
+        if (t && t->leases > 0)
+            return FAIL(OSP_ERROR_INPUT, "%s is still leased, so a step cannot change it",
+                        t->role.name);
+        if (t && t->has_gradient && count > 0 && t->role.group >= count)
+            return FAIL(OSP_ERROR_INPUT, "%s is in group %" PRIu32 ", but the step has %zu groups",
+                        t->role.name, t->role.group, count);
+    }
+    return OSP_OK;
+}
+
+static osp_status global_norm(osp_engine *engine, double *norm) {
+    const collectives *ranks = engine->ranks;
+    double mine;
+    TRY(gradient_sum_squares(&engine->pager, &mine));
+    double *all = malloc((size_t)ranks->size * sizeof *all), sum = 0;
+    if (!all)
+        return FAIL_NO_MEMORY();
+    osp_status status = ranks->all_gather(ranks, &mine, all, sizeof mine);
+    for (int rank = 0; rank < ranks->size && status == OSP_OK; rank++)
+        sum += all[rank];
+    free(all);
+    *norm = sqrt(sum) / engine->scaler.scale;
+    return status;
+}
+
+static osp_status skip(osp_engine *engine) {
+    for (size_t i = 0; i < engine->pager.count; i++)
+        if (engine->pager.tensors[i])
+            engine->pager.tensors[i]->has_gradient = false;
+    uint64_t number = engine->applied_steps + ++engine->skipped_steps;
+    TRY(scaler_update(&engine->scaler, true));
+    if (engine->scaler.settings.dynamic)
+        log_line(OSP_LOG_WARNING,
+                 "step %" PRIu64 " skipped: a gradient is not finite; the loss "
+                 "scale is now %.0f",
+                 number, engine->scaler.scale);
+    else
+        log_line(OSP_LOG_WARNING, "step %" PRIu64 " skipped: a gradient is not finite", number);
+    return OSP_OK;
+}
+
+/* Updates start in the order in which the next forward pass will want their weights. */
+static osp_status start_updates(osp_engine *engine) {
+    pager *tiers = &engine->pager;
+    for (size_t i = 0; i < tiers->count; i++) {
+        tensor *t = tiers->tensors[i];
+        if (t && t->update_due && updates_on_device(tiers, t))
+            TRY(update_on_device(tiers, t));
+    }
+    TRY(scheduler_prefetch(engine));
+    uint64_t expected = trace_period(&engine->trace);
+    for (uint64_t i = 0; i < expected + tiers->count; i++) {
+        tensor *t = tiers->tensors[i < expected ? trace_predict(&engine->trace, i) : i - expected];
+        if (t)
+            TRY(update_offer(tiers, t));
+    }
+    return OSP_OK;
+}
+
+static osp_status apply(osp_engine *engine, const osp_adam *groups, size_t count, double norm) {
+    /* PyTorch's rule, with its 1e-6. */
+    double limit = engine->training.gradient_clipping;
+    double scale = (limit > 0 ? fmin(1, limit / (norm + 1e-6)) : 1) / engine->scaler.scale;
+    for (size_t i = 0; i < engine->pager.count; i++) {
+        tensor *t = engine->pager.tensors[i];
+        if (t && t->has_gradient)
+            update_decide(t, count ? &groups[t->role.group] : &engine->training.adam, scale);
+    }
+    engine->applied_steps++;
+    TRY(scaler_update(&engine->scaler, false));
+    return start_updates(engine);
+}
+
+static osp_status step(osp_engine *engine, const osp_adam *groups, size_t count,
+                       osp_step_result *result) {
+    TRY(check_step(engine, groups, count));
+    TRY(pager_settle_all(&engine->pager));
+    double norm;
+    TRY(global_norm(engine, &norm));
+    if (result)
+        *result = (osp_step_result){.applied = isfinite(norm), .gradient_norm = norm};
+    return isfinite(norm) ? apply(engine, groups, count, norm) : skip(engine);
+}
+
+osp_status osp_step(osp_engine *engine, const osp_adam *groups, size_t group_count,
+                    osp_step_result *result) {
+    ENGINE_CALL(engine, AFTER_COMMIT, step(engine, groups, group_count, result));
+}
+
+static osp_status wait_for_all(pager *tiers) {
+    TRY(pager_settle_all(tiers));
+    return order_host_after(tiers->device, tiers->store.event, tiers->device->compute_stream);
+}
+
+osp_status osp_wait(osp_engine *engine) {
+    ENGINE_CALL(engine, ANY_PHASE, wait_for_all(&engine->pager));
+}

@@ -1,0 +1,18 @@
+/* What this process may use of the machine. */
+#pragma once
+
+#include <sched.h>
+#include <stdint.h>
+
+/* RAM that can be taken now without swapping or passing a cgroup's limit. */
+uint64_t machine_available_bytes(void);
+
+typedef struct {
+    int node; /* -1 without NUMA */
+    cpu_set_t cpus;
+    uint32_t cores;
+} machine_site;
+
+/* Where the pool and the workers go: `wanted_node`, or for -1 the node that the caller runs on,
+ * with that node's CPUs in the caller's mask; the whole mask where the two share none. */
+machine_site machine_choose_site(int wanted_node);

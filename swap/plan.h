@@ -1,0 +1,73 @@
+/* The plan: a pure function from settings, tensors and machine to a home for every plane. */
+#pragma once
+
+#include "kernels/layout.h"
+#include "swap/settings.h"
+
+typedef enum {
+    PLANE_WEIGHTS,
+    PLANE_GRADIENT,
+    PLANE_STATE,
+    PLANE_KINDS,
+} plane_kind;
+
+typedef struct {
+    uint64_t elements;
+    osp_dtype dtype;
+    uint32_t unit;
+    bool frozen;
+
+    /* Filled in by the plan. A frozen tensor has only weights. */
+    osp_tier home[PLANE_KINDS];
+    uint64_t cached_chunks; /* of a state on disk: how many chunks live in host memory instead */
+} plan_tensor;
+
+typedef struct {
+    uint64_t host_available_bytes, device_available_bytes;
+    uint64_t page_bytes, granule_bytes;
+    bool device_is_host;
+    uint32_t cores;
+} plan_machine;
+
+/* The workers. Each lane has scratch for one chunk, and at most `threads` compute at once. */
+typedef struct {
+    uint32_t lanes, threads;
+    uint64_t chunk_grains;
+} lane_shape;
+
+typedef struct {
+    lane_shape lanes;
+    uint64_t window_bytes, outbox_bytes;
+    uint64_t squares_bytes;     /* on the device, for gradients that are summed there */
+    uint64_t bookkeeping_bytes; /* on the host: checksums and sums of squares */
+    uint64_t host_limit_bytes;
+} plan;
+
+/* `sums` says that gradients will be accumulated. A job that cannot fit is refused with the least
+ * budget that would do. */
+osp_status plan_make(const swap_settings *settings, const plan_machine *machine, bool sums,
+                     plan_tensor *tensors, size_t count, plan *made);
+
+/* The best lanes that take no more than half of `spare_bytes`, or else the smallest. */
+lane_shape plan_lanes(const swap_settings *settings, const plan_machine *machine,
+                      uint64_t spare_bytes);
+
+uint64_t lane_scratch_bytes(lane_shape shape);
+
+/* What one of a planned tensor's planes takes if its home is the disk. */
+uint64_t plan_disk_bytes(const plan *made, const plan_tensor *t, plane_kind kind, bool sums);
+
+/* What an allocation of `bytes` takes from its tier. */
+uint64_t footprint(osp_tier tier, uint64_t bytes, uint64_t page_bytes, uint64_t granule_bytes);
+
+static inline osp_dtype gradient_dtype_for(osp_dtype dtype, bool sums) {
+    return sums ? OSP_FP32 : dtype;
+}
+
+/* Whether the device's kernels can use memory in `tier` where it lies. */
+static inline bool device_reaches(bool device_is_host, osp_tier tier) {
+    return tier == OSP_TIER_DEVICE || (tier == OSP_TIER_HOST && device_is_host);
+}
+
+/* The elements, in whole blocks, of the `cached` chunks. They include the last, short one. */
+uint64_t cached_state_elements(uint64_t elements, uint64_t chunk_grains, uint64_t cached);

@@ -1,0 +1,67 @@
+/* A paged tensor: its planes, and the work under way on them. Only the caller's thread changes
+ * these fields, and never those that a busy job reads. */
+#pragma once
+
+#include "base/size.h"
+#include "swap/operand.h"
+
+typedef struct tensor tensor;
+
+struct tensor {
+    osp_tensor id;
+    osp_dtype dtype;
+    uint64_t elements;
+    osp_role role; /* owns its name */
+
+    plane weights;
+    job work; /* one at a time: a copy to or from the window, or an update */
+
+    /* In the window, while `replica` exists. */
+    plane replica;
+    plane_copy copy;
+    bool replica_filled; /* by work that is done or under way */
+    uint64_t wanted_at;  /* the window's clock when a prefetch last asked for it */
+    TAILQ_ENTRY(tensor) window_link;
+    uint32_t leases;
+
+    plane gradient;
+    osp_dtype gradient_dtype;
+    bool has_gradient;
+    uint64_t parcels_end;  /* its gradient is whole once the outbox has retired this many */
+    uint64_t first_square; /* in the pager's arrays, which hold one for each grain */
+    bool squares_on_device;
+
+    /* `cached_chunks` of the state's chunks, evenly spaced, live in `cached_state` instead. */
+    plane state, cached_state;
+    uint64_t cached_chunks;
+    bool has_remainder; /* the master may differ from the weights */
+    uint64_t updates;
+    bool update_due; /* decided by a step, and not yet given to the lanes */
+    bool update_reads_home;
+    adam_factors factors;
+};
+
+/* A run of grains: what one task works on. */
+typedef struct {
+    uint64_t first_grain, grains;
+} chunk;
+
+static inline uint64_t chunk_count(const lanes *all, uint64_t elements) {
+    return divide_up(grain_count(elements), all->shape.chunk_grains);
+}
+
+static inline chunk chunk_at(const lanes *all, uint64_t elements, uint64_t index) {
+    uint64_t first = index * all->shape.chunk_grains;
+    return (chunk){first, size_min(all->shape.chunk_grains, grain_count(elements) - first)};
+}
+
+/* The state of some grains that lie within one chunk. */
+static inline operand state_operand(lane *self, const tensor *t, chunk part) {
+    uint64_t chunk_grains = self->all->shape.chunk_grains;
+    uint64_t index = part.first_grain / chunk_grains, chunks = chunk_count(self->all, t->elements);
+    uint64_t cached_before = index * t->cached_chunks / chunks;
+    bool cached = (index + 1) * t->cached_chunks / chunks > cached_before;
+    uint64_t absent_before = cached ? index - cached_before : cached_before;
+    return operand_of(self, cached ? &t->cached_state : &t->state,
+                      part.first_grain - absent_before * chunk_grains, part.grains, NULL);
+}

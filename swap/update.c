@@ -1,0 +1,117 @@
+/* The deferred update: Adam over a tensor's chunks, wherever their planes live. */
+#include "swap/pager.h"
+
+#include <assert.h>
+
+static osp_status update_task(lane *self, void *context, uint64_t index) {
+    const tensor *t = context;
+    chunk part = chunk_at(self->all, t->elements, index);
+    /* Where the host reaches the window, weights are read, updated and written from there. */
+    char *in_window = plane_in_place(self, &t->replica, part.first_grain);
+    bool reads_weights = t->update_reads_home || !in_window;
+    operand weights = operand_of(self, &t->weights, part.first_grain, part.grains, in_window);
+    operand gradient = operand_of(self, &t->gradient, part.first_grain, part.grains, NULL);
+    operand state = state_operand(self, t, part);
+    if (reads_weights)
+        operand_fetch(self, &weights);
+    operand_fetch(self, &gradient);
+    operand_fetch(self, &state);
+    TRY(lane_finish_transfers(self));
+
+    /* Grain by grain, so that each is checked, updated and sealed while it is in cache. */
+    lane_claim_core(self);
+    for (uint64_t grain = 0; grain < part.grains; grain++) {
+        if (reads_weights)
+            TRY(operand_verify(self, &weights, grain));
+        TRY(operand_verify(self, &gradient, grain));
+        TRY(operand_verify(self, &state, grain));
+        self->all->kernels->adam(&(adam_task){
+            .dtype = t->dtype,
+            .gradient_dtype = t->gradient_dtype,
+            .weights = operand_grain(&weights, grain),
+            .gradient = operand_grain(&gradient, grain),
+            .state = operand_grain(&state, grain),
+            .elements = grain_length(t->elements, part.first_grain + grain),
+            .factors = t->factors,
+        });
+        operand_seal(self, &weights, grain);
+        operand_seal(self, &state, grain);
+    }
+
+    if (t->replica.exists) {
+        operand replica =
+            operand_of(self, &t->replica, part.first_grain, part.grains, weights.memory);
+        operand_flush(self, &replica);
+    }
+    operand_flush(self, &weights);
+    operand_flush(self, &state);
+    return lane_finish_transfers(self);
+}
+
+void update_decide(tensor *t, const osp_adam *adam, double gradient_scale) {
+    assert(t->has_gradient && !t->update_due && !t->work.busy);
+    t->factors = adam_factors_for(adam, ++t->updates, gradient_scale);
+    t->has_gradient = false;
+    t->has_remainder = remainder_bytes(t->dtype) > 0;
+    t->update_due = t->elements > 0;
+}
+
+osp_status update_begin(pager *self, tensor *t, job_priority priority) {
+    t->update_due = false;
+    t->update_reads_home = !t->replica_filled;
+    t->replica_filled = t->replica.exists;
+    t->work.run = update_task;
+    t->work.context = t;
+    return lanes_submit(&self->lanes, &t->work, 0, chunk_count(&self->lanes, t->elements),
+                        priority);
+}
+
+void update_withdraw(pager *self, tensor *t) {
+    assert(!t->replica.exists);
+    if (t->work.busy && lanes_withdraw(&self->lanes, &t->work))
+        t->update_due = true;
+}
+
+bool updates_on_device(const pager *self, const tensor *t) {
+    return !self->device->is_host && t->state.tier == OSP_TIER_DEVICE &&
+           t->gradient.tier == OSP_TIER_DEVICE;
+}
+
+osp_status update_on_device(pager *self, tensor *t) {
+    t->update_due = false;
+    bool started;
+    TRY(fetch_begin(self, t, EVICT_UNLEASED, &started));
+    assert(started);
+    TRY(lanes_wait(&self->lanes, &t->work));
+    TRY(self->device->ops->adam(self->device, &(adam_task){
+                                                  .dtype = t->dtype,
+                                                  .gradient_dtype = t->gradient_dtype,
+                                                  .weights = fetched_weights(t),
+                                                  .gradient = t->gradient.ram.memory,
+                                                  .state = t->state.ram.memory,
+                                                  .elements = t->elements,
+                                                  .factors = t->factors,
+                                              }));
+    return t->replica.exists ? fetch_copy(self, t, &t->replica, &t->weights) : OSP_OK;
+}
+
+osp_status update_offer(pager *self, tensor *t) {
+    /* Weights on disk wait: handing them to the window saves the forward pass from reading them. */
+    if (!t->update_due || t->weights.tier == OSP_TIER_DISK)
+        return OSP_OK;
+    return update_begin(self, t, JOB_BACKGROUND);
+}
+
+osp_status pager_settle(pager *self, tensor *t) {
+    if (t->update_due)
+        TRY(update_begin(self, t, JOB_URGENT));
+    TRY(lanes_wait_interruptibly(&self->lanes, &t->work));
+    return outbox_retire_until(&self->outbox, &self->lanes, t->parcels_end);
+}
+
+osp_status pager_settle_all(pager *self) {
+    for (size_t i = 0; i < self->count; i++)
+        if (self->tensors[i] && self->tensors[i]->update_due)
+            TRY(update_begin(self, self->tensors[i], JOB_BACKGROUND));
+    return lanes_wait_interruptibly(&self->lanes, NULL);
+}
