@@ -1,0 +1,18 @@
+/* What the benchmark commands share. Each list of children takes a `workload` as its one input. */
+#pragma once
+
+#include "bench/bench.h"
+#include "cli/report.h"
+
+#include <argp.h>
+
+/* FOLDER and --io. */
+extern const struct argp_child disk_options[];
+
+/* Those, and the options that shape the model and the engine. */
+extern const struct argp_child workload_options[];
+
+workload workload_default(uint64_t parameters);
+
+/* Opens the section that says what ran. */
+void report_workload(report *out, const workload *job, const osp_statistics *statistics);
