@@ -1,0 +1,104 @@
+"""Takes a model's parameters into a store."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from . import _core
+from ._config import DTYPE_CODES, Config
+from ._errors import InputError, UnsupportedError
+from ._paged import PagedTensor, is_whole, page_in_place
+from ._store import Slot, Store
+
+
+def can_page(parameter: Tensor) -> bool:
+    return type(parameter) is nn.Parameter and not (parameter.is_meta or parameter.is_sparse)
+
+
+def _units(module: nn.Module, in_stack: bool = False) -> Iterator[Iterator[nn.Parameter]]:
+    """A unit is an item of a list of layers, or else one module's own parameters."""
+    is_stack = isinstance(module, nn.ModuleList | nn.Sequential)
+    if in_stack and not is_stack:
+        if not any(isinstance(inner, nn.ModuleList) for inner in module.modules()):
+            yield module.parameters()
+            return
+    yield module.parameters(recurse=False)
+    for child in module.children():
+        yield from _units(child, is_stack)
+
+
+def _check(parameters: dict[str, nn.Parameter]) -> None:
+    owners: dict[object, str] = {}
+    for name, parameter in parameters.items():
+        if parameter.is_meta:
+            raise InputError(
+                f"{name} is on the meta device, so it has no values: build the model under "
+                "overspill.zero.Init instead"
+            )
+        if isinstance(parameter, PagedTensor):
+            start: object = parameter._source.slot, parameter.storage_offset()
+        elif can_page(parameter):
+            start = parameter.data_ptr()
+        else:
+            raise UnsupportedError(
+                f"{name} is a {type(parameter).__name__} with layout {parameter.layout}; only "
+                "plain, initialised, dense parameters can be paged"
+            )
+        other = owners.setdefault(start, name)
+        trained = parameter.requires_grad or parameters[other].requires_grad
+        if other != name and parameter.numel() > 0 and trained:
+            raise UnsupportedError(
+                f"{other} and {name} are two parameters over the same memory: tie them by "
+                "assigning one Parameter to both"
+            )
+
+
+def _store_for(parameters: list[nn.Parameter], config: Config) -> Store:
+    """The store that zero.Init filled, if the config suits it, or else a new one."""
+    for store in {p._source.slot.store for p in parameters if isinstance(p, PagedTensor)}:
+        if not store.committed:
+            try:
+                _core.configure(store.handle, config.handle)
+            except InputError:
+                continue
+            return store
+    return Store(config)
+
+
+def adopt(model: nn.Module, groups: dict[Tensor, int], config: Config) -> Store:
+    """Pages the model. If the job is refused, the model is left as it was."""
+    parameters = dict(model.named_parameters())
+    _check(parameters)
+    strangers = groups.keys() - parameters.values()
+    if strangers:
+        raise InputError(
+            f"the optimizer has {len(strangers)} parameters that are not in the model, such as "
+            f"one of shape {tuple(strangers.pop().shape)}"
+        )
+    store = _store_for([*parameters.values()], config)
+    units = {p: number for number, unit in enumerate(_units(model), 1) for p in unit}
+    # Adapters on a frozen 16-bit base are in fp32 on purpose.
+    adapted = any(p.dtype == config.dtype and not p.requires_grad for p in parameters.values())
+
+    slots: dict[Tensor, Slot] = {}
+    for name, parameter in parameters.items():
+        keeps = adapted and parameter.dtype == torch.float32 and parameter.requires_grad
+        dtype = parameter.dtype if keeps else config.dtype_for(parameter)
+        frozen = not (parameter.requires_grad and parameter in groups)
+        if not frozen and dtype not in DTYPE_CODES:
+            raise UnsupportedError(f"{name} is {dtype}; only fp32, bf16 and fp16 can be trained")
+        slot = parameter._source.slot if isinstance(parameter, PagedTensor) else None
+        if not (slot and slot.store is store and slot.dtype == dtype and is_whole(parameter)):
+            slot = slots[parameter] = Slot(store, parameter.shape, dtype)
+        slot.name, slot.unit = name, units[parameter]
+        slot.assign(groups.get(parameter, 0), frozen)
+    store.commit()
+
+    for parameter, slot in slots.items():
+        page_in_place(parameter, slot, parameter)
+    store.drop_abandoned()
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(store.device))
+    return store

@@ -1,0 +1,54 @@
+"""Hands a config to the C parser, and shows what a training loop needs of the result."""
+
+import json
+import numbers
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from . import _core
+from ._errors import InputError
+
+ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
+
+DTYPE_CODES = {torch.float32: _core.FP32, torch.bfloat16: _core.BF16, torch.float16: _core.FP16}
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    raise InputError(f"a config holds only JSON values and paths, not {value!r}")
+
+
+class Config:
+    def __init__(self, source: ConfigSource) -> None:
+        if isinstance(source, Mapping):
+            text = json.dumps(source, default=_as_json, ensure_ascii=False, indent=1)
+            self.handle = _core.config_parse(os.fsencode(text))
+        elif isinstance(source, str | os.PathLike):
+            self.handle = _core.config_load(os.fsencode(os.path.expanduser(source)))
+        else:
+            raise InputError(f"a config is a dict or the path of a JSON file, not {source!r}")
+        (
+            dtype_code,
+            self.stage,
+            self.micro_batch_size,
+            self.accumulation_steps,
+            self.gradient_clipping,
+            self.auto_cast,
+            self.drop_last,
+            self.has_optimizer,
+            self.adam,
+        ) = _core.config_training(self.handle)
+        self.dtype = next(dtype for dtype, code in DTYPE_CODES.items() if code == dtype_code)
+
+    def dtype_for(self, parameter: torch.Tensor) -> torch.dtype:
+        """A 16-bit config casts floating-point parameters. Any other leaves them as they are."""
+        casts = self.dtype != torch.float32 and parameter.dtype in (*DTYPE_CODES, torch.float64)
+        return self.dtype if casts else parameter.dtype

@@ -1,0 +1,47 @@
+"""The library's statuses as exceptions, and its log lines as `logging` records."""
+
+import logging
+
+from . import _core
+
+logger = logging.getLogger("overspill")
+
+
+class OverspillError(RuntimeError):
+    """Any failure of the engine."""
+
+
+class InputError(OverspillError, ValueError):
+    """A bad config, argument or order of calls."""
+
+
+class UnsupportedError(InputError):
+    """A valid request for something that Overspill lacks."""
+
+
+class BudgetError(InputError):
+    """The job does not fit in `host_memory` or `device_memory`."""
+
+
+class StorageError(OverspillError, OSError):
+    """A file could not be made, read or written, or gave back other bytes than it was given."""
+
+
+_BY_STATUS: dict[int, type[OverspillError]] = {
+    _core.ERROR_INPUT: InputError,
+    _core.ERROR_UNSUPPORTED: UnsupportedError,
+    _core.ERROR_BUDGET: BudgetError,
+    _core.ERROR_IO: StorageError,
+    _core.ERROR_CORRUPT: StorageError,
+}
+
+
+def _error_for(status: int, message: str) -> Exception:
+    return _BY_STATUS.get(status, OverspillError)(message)
+
+
+def _log(level: int, line: str) -> None:
+    logger.log(logging.WARNING if level == _core.LOG_WARNING else logging.INFO, "%s", line)
+
+
+_core.set_hooks(_error_for, _log)

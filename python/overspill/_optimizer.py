@@ -1,0 +1,144 @@
+"""The optimizer that `initialize` returns: torch's interface over the engine's Adam."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from . import _core
+from ._config import Config
+from ._errors import InputError, UnsupportedError
+from ._paged import PagedTensor, take_gradient
+from ._store import Store
+
+
+def _check_group(group: dict[str, Any]) -> None:
+    for setting in ("amsgrad", "maximize", "differentiable"):
+        if group.get(setting):
+            raise UnsupportedError(f"the optimizer's {setting}=True is not supported")
+
+
+def _hyperparameters(group: dict[str, Any]) -> "_core.Adam":
+    _check_group(group)
+    beta1, beta2 = group["betas"]
+    return (
+        group["lr"],
+        beta1,
+        beta2,
+        group["eps"],
+        group["weight_decay"],
+        group["decoupled_weight_decay"],
+        group["bias_correction"],
+    )
+
+
+class PagedAdam(torch.optim.Optimizer):
+    """`step` also clips by the config's limit, skips non-finite steps and clears the gradients."""
+
+    _store: Store | None = None
+
+    def __init__(self, parameters: Any, defaults: dict[str, Any]) -> None:
+        self.overflow = False
+        self.gradient_norm: float | None = None
+        self.loss_was_scaled = False
+        self._original: torch.optim.Optimizer | None = None
+        super().__init__(parameters, defaults)
+
+    @classmethod
+    def from_config(cls, parameters: Any, config: Config) -> "PagedAdam":
+        lr, beta1, beta2, eps, weight_decay, decoupled, corrected = config.adam
+        defaults = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}
+        return cls(
+            parameters,
+            {**defaults, "decoupled_weight_decay": decoupled, "bias_correction": corrected},
+        )
+
+    @classmethod
+    def from_torch(cls, original: torch.optim.Optimizer) -> "PagedAdam":
+        if type(original) not in (torch.optim.Adam, torch.optim.AdamW):
+            raise UnsupportedError(
+                f"the optimizer is a {type(original).__qualname__}; only torch.optim.Adam and "
+                "torch.optim.AdamW are supported"
+            )
+        if original.state:
+            raise UnsupportedError("the optimizer has taken steps, and its state would be lost")
+        decoupled = type(original) is torch.optim.AdamW
+        defaults = {"decoupled_weight_decay": decoupled, "bias_correction": True}
+        self = cls(original.param_groups, {**defaults, **original.defaults})
+        # One list of groups, so that a scheduler made for the original still steers.
+        original.param_groups = self.param_groups
+        self._original = original
+        return self
+
+    def group_numbers(self) -> dict[torch.Tensor, int]:
+        return {p: i for i, group in enumerate(self.param_groups) for p in group["params"]}
+
+    def attach(self, store: Store) -> None:
+        """Starts taking the gradients of the parameters, which `store` now pages."""
+        self._store = store
+        for number in range(len(self.param_groups)):
+            self._attach_group(number)
+
+    def _attach_group(self, number: int) -> None:
+        for parameter in self.param_groups[number]["params"]:
+            slot = parameter._source.slot
+            if slot.opaque:
+                continue
+            slot.assign(number, frozen=not parameter.requires_grad)
+            slot.trained = True
+            # A frozen parameter gets its hook too, for the day that it is unfrozen.
+            requires_grad = parameter.requires_grad
+            parameter.requires_grad_(True)
+            if take_gradient not in (parameter._post_accumulate_grad_hooks or {}).values():
+                parameter.register_post_accumulate_grad_hook(take_gradient)
+            parameter.requires_grad_(requires_grad)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        _check_group(param_group)
+        super().add_param_group(param_group)
+        if self._store is None:
+            return
+        for parameter in param_group["params"]:
+            if (
+                not isinstance(parameter, PagedTensor)
+                or parameter._source.slot.store is not self._store
+            ):
+                self.param_groups.pop()
+                raise InputError("only parameters of the initialised model can join its optimizer")
+        self._attach_group(len(self.param_groups) - 1)
+
+    @property
+    def loss_scale(self) -> float:
+        assert self._store
+        return _core.loss_scale(self._store.handle)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        assert self._store
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        parameters = [p for group in self.param_groups for p in group["params"]]
+        unscaled = not self.loss_was_scaled and self.loss_scale != 1
+        if unscaled and any(p.grad is not None for p in parameters):
+            raise InputError(
+                "fp16 needs a scaled loss: call engine.backward(loss), or "
+                "engine.scale(loss).backward(), in place of loss.backward()"
+            )
+        changing = [p for p in parameters if p.requires_grad]
+        groups = [_hyperparameters(group) for group in self.param_groups]
+        applied, self.gradient_norm = _core.step(self._store.handle, groups)
+        self.overflow, self.loss_was_scaled = not applied, False
+        if applied:
+            # So that autograd refuses a graph that saved the old weights, as it does without us.
+            torch.autograd.graph.increment_version(changing)
+        if self._original:
+            # A scheduler warns unless it sees that its optimizer has stepped.
+            self._original._opt_called = True  # type: ignore[attr-defined]
+        return loss
+
+    def state_dict(self, *args: object) -> NoReturn:  # type: ignore[override]
+        raise UnsupportedError(
+            "optimizer state cannot be saved or loaded whole; "
+            "overspill.utils.safe_get_full_optimizer_state reads one parameter's"
+        )
+
+    load_state_dict = state_dict
