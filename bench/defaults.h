@@ -5,12 +5,6 @@
 #include "swap/machine.h"
 #include "swap/plan.h"
 
-#define DEFAULT_BLOCK_BYTES (4 * MIB)
-
-enum {
-    MAX_QUEUE_DEPTH = 64
-};
-
 static inline lane_shape default_lanes(void) {
     swap_settings settings = {.optimizer.floor = OSP_TIER_DISK};
     plan_machine machine = {

@@ -4,8 +4,6 @@
 
 #include <stdlib.h>
 
-#define DEFAULT_BLOCK_BYTES (4 * MIB)
-
 osp_status pager_open(pager *self, const swap_settings *settings, const pager_parts *parts,
                       const osp_options *options) {
     *self = (pager){.device = parts->device};

@@ -11,7 +11,6 @@ enum {
     /* Gives transfers of about 3 MiB: large for a disk, and small for a cache. */
     CHUNK_GRAINS = 16,
     LEAST_LANES = 2,
-    MOST_QUEUE_DEPTH = 64,
     MOST_DEFAULT_THREADS = 32,
     LANES_WAITING_ON_DISK = 14,
     LANES_WAITING_ON_DEVICE = 6,
@@ -61,7 +60,7 @@ lane_shape plan_lanes(const swap_settings *settings, const plan_machine *machine
     uint64_t lanes = shape.threads + (machine->device_is_host ? 0 : LANES_WAITING_ON_DEVICE);
     if (uses_disk(settings))
         lanes = settings->queue_depth
-                    ? size_max(shape.threads, size_min(settings->queue_depth, MOST_QUEUE_DEPTH))
+                    ? size_max(shape.threads, size_min(settings->queue_depth, MAX_QUEUE_DEPTH))
                     : shape.threads + LANES_WAITING_ON_DISK;
     shape.lanes = (uint32_t)size_max(lanes, LEAST_LANES);
     /* Chunks shrink first: a disk loses less to smaller requests than to fewer. */

@@ -2,6 +2,13 @@
 #pragma once
 
 #include "aio/queue.h"
+#include "base/size.h"
+
+#define DEFAULT_BLOCK_BYTES (4 * MIB)
+
+enum {
+    MAX_QUEUE_DEPTH = 64
+};
 
 typedef struct {
     osp_tier floor; /* the lowest tier allowed; the tiers above it serve as caches */

@@ -129,16 +129,10 @@ osp_status osp_config_load(const char *path, osp_config **config) {
     return status == OSP_OK ? OSP_OK : FAIL(status, "%.300s: %s", path, osp_last_error());
 }
 
-static void free_folders(offload_settings *offload) {
-    for (size_t i = 0; i < offload->folder_count; i++)
-        free(offload->folders[i]);
-}
-
 void osp_config_free(osp_config *config) {
     if (!config)
         return;
-    free_folders(&config->swap.weights);
-    free_folders(&config->swap.optimizer);
+    swap_settings_free(&config->swap);
     free(config);
 }
 
