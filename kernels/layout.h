@@ -15,6 +15,8 @@ enum {
     /* Element i's square goes to running sum i % BLOCK_ELEMENTS of its grain. The sums are then
      * folded in halves (sum[i] += sum[i + half]), so the order is the same on all hardware. */
     BLOCK_ELEMENTS = 256,
+    /* The elements that one CUDA block updates. */
+    CUDA_ADAM_TILE = 4 * BLOCK_ELEMENTS,
 };
 
 FORMULA size_t dtype_bytes(osp_dtype dtype) {

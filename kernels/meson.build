@@ -21,3 +21,34 @@ foreach name, flags : instruction_sets
     dependencies: dependency('libxxhash').partial_dependency(compile_args: true),
   )
 endforeach
+
+nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
+if nvcc.found()
+  # Without these the GPU's results would differ from the CPU's in the last bit.
+  nvcc_command = [
+    nvcc, '-std=c++17', '--fmad=false', '--prec-div=true', '--prec-sqrt=true', '--ftz=false',
+    '-I', meson.project_source_root(), '-I', meson.project_source_root() / 'include',
+  ]
+  fatbin = custom_target(
+    input: 'cuda.cu',
+    output: 'cuda.fatbin',
+    depend_files: ['formulas.h', 'layout.h'],
+    # Machine code for every architecture that the toolkit knows, and PTX for later ones.
+    command: nvcc_command + ['--fatbin', '-arch=all', '--threads=0', '-o', '@OUTPUT@', '@INPUT@'],
+  )
+  toolkit_programs = import('fs').parent(nvcc.full_path())
+  sources += custom_target(
+    input: fatbin,
+    output: 'cuda_image.c',
+    capture: true,
+    command: [
+      find_program('bin2c', dirs: toolkit_programs),
+      '--const', '--type', 'longlong', '--padd', '0', '--name', 'cuda_kernels_image', '@INPUT@',
+    ],
+  )
+  # Only headers: the driver is loaded at run time.
+  libraries += [
+    dependency('cuda', modules: []).partial_dependency(compile_args: true, includes: true).as_system(),
+    dependency('dl'),
+  ]
+endif

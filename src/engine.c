@@ -72,8 +72,10 @@ osp_status osp_open(const osp_config *config, const osp_options *options, osp_en
             OSP_ERROR_INPUT,
             "OVERSPILL_ISA is \"%s\", which this processor does not run; its best is \"%s\"",
             instruction_set, kernels_find(NULL)->name);
-    if (chosen.device != OSP_DEVICE_CPU)
-        return FAIL(OSP_ERROR_UNSUPPORTED, "only the CPU can be the device");
+    if (chosen.device == OSP_DEVICE_CUDA)
+        TRY(device_open_cuda(chosen.device_index, &parts.device));
+    else if (chosen.device != OSP_DEVICE_CPU)
+        return FAIL(OSP_ERROR_INPUT, "%d is not an osp_device_kind", (int)chosen.device);
     return engine_open(config, &chosen, &parts, engine);
 }
 

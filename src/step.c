@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "swap/ordering.h"
 
+#include <fenv.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -17,6 +18,10 @@ static osp_status add_gradient(osp_engine *engine, osp_tensor id, const void *gr
         REQUIRE(gradient);
     if (t->dtype == OSP_BYTES)
         return FAIL(OSP_ERROR_INPUT, "%s is opaque bytes, which cannot be trained", t->role.name);
+    device *dev = engine->pager.device;
+    if (t->elements > 0 && dev->ops->holds && !dev->ops->holds(dev, gradient))
+        return FAIL(OSP_ERROR_INPUT, "the gradient of %s is not in the memory of the engine's GPU",
+                    t->role.name);
     return gradient_add(&engine->pager, t, gradient, stream);
 }
 
@@ -137,9 +142,20 @@ static osp_status step(osp_engine *engine, const osp_adam *groups, size_t count,
     return isfinite(norm) ? apply(engine, groups, count, norm) : skip(engine);
 }
 
+/* The caller's rounding and denormal modes must not reach the norm or Adam's factors. */
+static osp_status step_in_default_modes(osp_engine *engine, const osp_adam *groups, size_t count,
+                                        osp_step_result *result) {
+    fenv_t callers;
+    fegetenv(&callers);
+    fesetenv(FE_DFL_ENV);
+    osp_status status = step(engine, groups, count, result);
+    fesetenv(&callers);
+    return status;
+}
+
 osp_status osp_step(osp_engine *engine, const osp_adam *groups, size_t group_count,
                     osp_step_result *result) {
-    ENGINE_CALL(engine, AFTER_COMMIT, step(engine, groups, group_count, result));
+    ENGINE_CALL(engine, AFTER_COMMIT, step_in_default_modes(engine, groups, group_count, result));
 }
 
 static osp_status wait_for_all(pager *tiers) {

@@ -16,6 +16,8 @@ typedef struct {
     osp_status (*allocate)(device *self, size_t bytes, void **memory);
     /* Nothing queued may still use it. */
     void (*deallocate)(device *self, void *memory, size_t bytes);
+    /* Whether an address, from any allocator, is this device's. NULL if it cannot tell. */
+    bool (*holds)(device *self, const void *memory);
 
     /* Makes copies to and from a host block faster. If it fails they still work. */
     osp_status (*pin)(device *self, void *memory, size_t bytes);
@@ -48,3 +50,5 @@ struct device {
 
 /* The CPU as the device, with its memory on `numa_node`. */
 osp_status device_open_host(const kernel_set *kernels, int numa_node, device **opened);
+
+osp_status device_open_cuda(int index, device **opened);

@@ -2,6 +2,7 @@
 
 #include "base/size.h"
 
+#include <ctype.h>
 #include <limits.h>
 #include <numa.h>
 #include <stdbool.h>
@@ -76,6 +77,15 @@ uint64_t machine_available_bytes(void) {
     }
     fclose(groups);
     return available;
+}
+
+int machine_node_of_pci(const char *address) {
+    char folder[128];
+    snprintf(folder, sizeof folder, "/sys/bus/pci/devices/%s", address);
+    for (char *letter = folder; *letter; letter++)
+        *letter = (char)tolower(*letter);
+    uint64_t node = read_number(folder, "numa_node", "", UINT64_MAX);
+    return node <= INT_MAX ? (int)node : -1;
 }
 
 machine_site machine_choose_site(int wanted_node) {

@@ -7,6 +7,9 @@
 /* RAM that can be taken now without swapping or passing a cgroup's limit. */
 uint64_t machine_available_bytes(void);
 
+/* The NUMA node of a PCI device such as "0000:3B:00.0", or -1. */
+int machine_node_of_pci(const char *address);
+
 typedef struct {
     int node; /* -1 without NUMA */
     cpu_set_t cpus;

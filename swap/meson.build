@@ -18,3 +18,4 @@ sources += files(
   'update.c',
   'window.c',
 )
+sources += nvcc.found() ? files('cuda_driver.c', 'device_cuda.c') : files('device_cuda_absent.c')

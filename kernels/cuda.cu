@@ -1,0 +1,53 @@
+/* The formulas on a GPU. Launch both with BLOCK_ELEMENTS threads in a block. */
+#include "kernels/formulas.h"
+
+static __device__ __forceinline__ void adam_tile(osp_dtype dtype, osp_dtype gradient_dtype,
+                                                 const adam_task &task) {
+    uint64_t first = (uint64_t)blockIdx.x * CUDA_ADAM_TILE, grain = first / GRAIN_ELEMENTS;
+    uint64_t start = grain * GRAIN_ELEMENTS;
+    void *weights = (char *)task.weights + start * dtype_bytes(dtype);
+    const void *gradient = (const char *)task.gradient + start * dtype_bytes(gradient_dtype);
+    grain_state state = state_of_grain(task.state, dtype, task.elements, grain);
+    size_t length = grain_length(task.elements, grain);
+    for (size_t done = 0; done < CUDA_ADAM_TILE; done += BLOCK_ELEMENTS) {
+        size_t i = first - start + done + threadIdx.x;
+        if (i < length)
+            adam_element(dtype, gradient_dtype, task.factors, weights, gradient, state, i);
+    }
+}
+
+static __device__ __forceinline__ void adam_typed(osp_dtype dtype, const adam_task &task) {
+    if (task.gradient_dtype == OSP_FP32)
+        adam_tile(dtype, OSP_FP32, task);
+    else
+        adam_tile(dtype, dtype, task);
+}
+
+/* One block for each CUDA_ADAM_TILE elements. */
+extern "C" __global__ void overspill_adam(adam_task task) {
+    WITH_DTYPE(task.dtype, adam_typed, task);
+}
+
+static __device__ __forceinline__ double accumulate_column(osp_dtype dtype,
+                                                           const accumulate_task &task) {
+    uint64_t first = (uint64_t)blockIdx.x * GRAIN_ELEMENTS;
+    uint64_t end = first + grain_length(task.elements, blockIdx.x);
+    sum_mode mode = sum_mode_of(&task);
+    double squares = 0;
+    for (uint64_t i = first + threadIdx.x; i < end; i += BLOCK_ELEMENTS)
+        squares += accumulate_element(dtype, mode, task.source, task.sum, i);
+    return squares;
+}
+
+/* One block for each grain. Each thread holds one of the running sums of kernels/layout.h. */
+extern "C" __global__ void overspill_accumulate(accumulate_task task) {
+    __shared__ double squares[BLOCK_ELEMENTS];
+    squares[threadIdx.x] = WITH_DTYPE(task.source_dtype, accumulate_column, task);
+    for (unsigned half = BLOCK_ELEMENTS / 2; half > 0; half /= 2) {
+        __syncthreads();
+        if (threadIdx.x < half)
+            squares[threadIdx.x] += squares[threadIdx.x + half];
+    }
+    if (threadIdx.x == 0)
+        task.squares[blockIdx.x] = squares[0];
+}
