@@ -1,6 +1,26 @@
 test_sources += []
-test_sources += files('config_test.c')
+test_sources += files(
+  'config_test.c',
+  'test_budgets.c',
+  'test_call_order.c',
+  'test_calls.c',
+  'test_faults.c',
+  'test_placement.c',
+  'test_reference.c',
+  'test_trace.c',
+)
 configure_file(
   output: 'paths.h',
   configuration: {'REAL_CONFIGS': '"@0@/../shared/configs"'.format(meson.project_source_root())},
 )
+
+header = files('../../include/overspill/overspill.h')
+test(
+  'header stands alone',
+  find_program(cc.cmd_array()[-1]),
+  args: ['-std=c99', '-Wall', '-Wextra', '-pedantic', '-Werror', '-fsyntax-only', '-xc', header],
+)
+# Sanitizers export symbols of their own.
+if is_variable('shared') and get_option('b_sanitize') == 'none'
+  test('exports', find_program('exports.sh'), args: [shared, header])
+endif

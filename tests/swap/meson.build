@@ -1,1 +1,1 @@
-test_sources += []
+test_sources += files('test_disk.c', 'test_plan.c')
