@@ -1,4 +1,4 @@
-/* overspill._core: the public C API, call for call. Every engine call releases the GIL. */
+/* overspill._core: the public C API, nearly call for call. Every engine call releases the GIL. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
@@ -288,33 +288,37 @@ FUNCTION(access) {
                          : CALL(osp_read, id, part, first, count, (void *)values));
 }
 
-FUNCTION(acquire) {
-    PyObject *list, *addresses = NULL;
-    address stream;
-    size_t count;
-    PARSE_AFTER_ENGINE("O!K", &PyList_Type, &list, &stream);
-    osp_tensor *ids = to_array(list, sizeof *ids, to_tensor, &count);
-    const void **weights = malloc((count + 1) * sizeof *weights);
-    if (!weights)
-        PyErr_NoMemory();
-    else if (ids && CALL(osp_acquire, ids, count, (void *)stream, weights))
-        addresses = PyList_New((Py_ssize_t)count);
-    for (size_t i = 0; addresses && i < count; i++)
-        PyList_SetItem(addresses, (Py_ssize_t)i, PyLong_FromVoidPtr((void *)weights[i]));
-    free(weights);
-    free(ids);
-    return addresses;
+static PyObject *call_with_addresses(PyObject *function, const void **memory, size_t count) {
+    PyObject *addresses = PyList_New((Py_ssize_t)count);
+    for (size_t i = 0; addresses && i < count; i++) {
+        PyObject *item = PyLong_FromVoidPtr((void *)memory[i]);
+        if (!item || PyList_SetItem(addresses, (Py_ssize_t)i, item) != 0)
+            Py_CLEAR(addresses);
+    }
+    return PyObject_CallFunction(function, "(N)", addresses);
 }
 
-FUNCTION(release) {
-    PyObject *list;
+/* Returns use(addresses) between osp_acquire and osp_release. In Python, a Ctrl-C could come
+ * between the acquire and its `try`, and the lease would block every later step. */
+FUNCTION(with_leases) {
+    PyObject *list, *use, *result = NULL;
     address stream;
     size_t count;
-    PARSE_AFTER_ENGINE("O!K", &PyList_Type, &list, &stream);
+    PARSE_AFTER_ENGINE("O!KO", &PyList_Type, &list, &stream, &use);
     osp_tensor *ids = to_array(list, sizeof *ids, to_tensor, &count);
-    bool released = ids && CALL(osp_release, ids, count, (void *)stream);
+    const void **weights = malloc((count + 1) * sizeof *weights);
+    if (!weights) {
+        PyErr_NoMemory();
+    } else if (ids && CALL(osp_acquire, ids, count, (void *)stream, weights)) {
+        self->calls++; /* so that no other thread closes the engine under the operator */
+        result = call_with_addresses(use, weights, count);
+        self->calls--;
+        if (!CALL(osp_release, ids, count, (void *)stream))
+            Py_CLEAR(result);
+    }
+    free(weights);
     free(ids);
-    return none_if(released);
+    return result;
 }
 
 FUNCTION(grad_add) {
@@ -405,12 +409,29 @@ FUNCTION(stats) {
     { #name, core_##name, METH_VARARGS, NULL }
 
 static PyMethodDef functions[] = {
-    ENTRY(set_hooks),       ENTRY(version),     ENTRY(config_parse), ENTRY(config_load),
-    ENTRY(config_training), ENTRY(open),        ENTRY(close),        ENTRY(configure),
-    ENTRY(commit),          ENTRY(wait),        ENTRY(loss_scale),   ENTRY(tensor_add),
-    ENTRY(tensor_set_role), ENTRY(tensor_drop), ENTRY(tensor_query), ENTRY(access),
-    ENTRY(acquire),         ENTRY(release),     ENTRY(grad_add),     ENTRY(borrow),
-    ENTRY(grad_clear),      ENTRY(step),        ENTRY(stats),        {0},
+    ENTRY(set_hooks),
+    ENTRY(version),
+    ENTRY(config_parse),
+    ENTRY(config_load),
+    ENTRY(config_training),
+    ENTRY(open),
+    ENTRY(close),
+    ENTRY(configure),
+    ENTRY(commit),
+    ENTRY(wait),
+    ENTRY(loss_scale),
+    ENTRY(tensor_add),
+    ENTRY(tensor_set_role),
+    ENTRY(tensor_drop),
+    ENTRY(tensor_query),
+    ENTRY(access),
+    ENTRY(with_leases),
+    ENTRY(grad_add),
+    ENTRY(borrow),
+    ENTRY(grad_clear),
+    ENTRY(step),
+    ENTRY(stats),
+    {0},
 };
 
 #define CONSTANT(name)                                                                             \

@@ -81,7 +81,7 @@ def adopt(model: nn.Module, groups: dict[Tensor, int], config: Config) -> Store:
     # Adapters on a frozen 16-bit base are in fp32 on purpose.
     adapted = any(p.dtype == config.dtype and not p.requires_grad for p in parameters.values())
 
-    slots: dict[Tensor, Slot] = {}
+    slots: dict[nn.Parameter, Slot] = {}
     for name, parameter in parameters.items():
         keeps = adapted and parameter.dtype == torch.float32 and parameter.requires_grad
         dtype = parameter.dtype if keeps else config.dtype_for(parameter)

@@ -1,15 +1,17 @@
 """Hands a config to the C parser, and shows what a training loop needs of the result."""
 
 import json
+import logging
 import numbers
 import os
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from . import _core
-from ._errors import InputError
+from ._errors import InputError, logger
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -26,15 +28,27 @@ def _as_json(value: object) -> object:
     raise InputError(f"a config holds only JSON values and paths, not {value!r}")
 
 
+def _parse(source: ConfigSource) -> "_core.Config":
+    if isinstance(source, Mapping):
+        text = json.dumps(source, default=_as_json, ensure_ascii=False, indent=1)
+        return _core.config_parse(os.fsencode(text))
+    if isinstance(source, str | os.PathLike):
+        return _core.config_load(os.fsencode(os.path.expanduser(source)))
+    raise InputError(f"a config is a dict or the path of a JSON file, not {source!r}")
+
+
+_in_use: "weakref.WeakSet[Config]" = weakref.WeakSet()
+
+
 class Config:
     def __init__(self, source: ConfigSource) -> None:
-        if isinstance(source, Mapping):
-            text = json.dumps(source, default=_as_json, ensure_ascii=False, indent=1)
-            self.handle = _core.config_parse(os.fsencode(text))
-        elif isinstance(source, str | os.PathLike):
-            self.handle = _core.config_load(os.fsencode(os.path.expanduser(source)))
-        else:
-            raise InputError(f"a config is a dict or the path of a JSON file, not {source!r}")
+        self._remarks: set[str] = set()
+        logger.addFilter(self._is_news)
+        try:
+            self.handle = _parse(source)
+        finally:
+            logger.removeFilter(self._is_news)
+        _in_use.add(self)
         (
             dtype_code,
             self.stage,
@@ -47,6 +61,12 @@ class Config:
             self.adam,
         ) = _core.config_training(self.handle)
         self.dtype = next(dtype for dtype, code in DTYPE_CODES.items() if code == dtype_code)
+
+    def _is_news(self, record: logging.LogRecord) -> bool:
+        """zero.Init and initialize read the same config, and one warning is enough."""
+        remark = record.getMessage()
+        self._remarks.add(remark)
+        return not any(remark in other._remarks for other in _in_use)
 
     def dtype_for(self, parameter: torch.Tensor) -> torch.dtype:
         """A 16-bit config casts floating-point parameters. Any other leaves them as they are."""

@@ -93,18 +93,17 @@ class PagedAdam(torch.optim.Optimizer):
                 parameter.register_post_accumulate_grad_hook(take_gradient)
             parameter.requires_grad_(requires_grad)
 
+    def _owns(self, parameter: torch.Tensor) -> bool:
+        return isinstance(parameter, PagedTensor) and parameter._source.slot.store is self._store
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         _check_group(param_group)
         super().add_param_group(param_group)
         if self._store is None:
             return
-        for parameter in param_group["params"]:
-            if (
-                not isinstance(parameter, PagedTensor)
-                or parameter._source.slot.store is not self._store
-            ):
-                self.param_groups.pop()
-                raise InputError("only parameters of the initialised model can join its optimizer")
+        if not all(map(self._owns, param_group["params"])):
+            self.param_groups.pop()
+            raise InputError("only parameters of the initialised model can join its optimizer")
         self._attach_group(len(self.param_groups) - 1)
 
     @property
@@ -112,11 +111,13 @@ class PagedAdam(torch.optim.Optimizer):
         assert self._store
         return _core.loss_scale(self._store.handle)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         assert self._store
         with torch.enable_grad():
             loss = closure() if closure else None
         parameters = [p for group in self.param_groups for p in group["params"]]
+        if not all(map(self._owns, parameters)):
+            raise InputError("the model has been initialised again: use its latest engine")
         unscaled = not self.loss_was_scaled and self.loss_scale != 1
         if unscaled and any(p.grad is not None for p in parameters):
             raise InputError(
@@ -125,17 +126,20 @@ class PagedAdam(torch.optim.Optimizer):
             )
         changing = [p for p in parameters if p.requires_grad]
         groups = [_hyperparameters(group) for group in self.param_groups]
+        for parameter in parameters:
+            parameter._source.slot.detach_gradient_views()
         applied, self.gradient_norm = _core.step(self._store.handle, groups)
         self.overflow, self.loss_was_scaled = not applied, False
         if applied:
             # So that autograd refuses a graph that saved the old weights, as it does without us.
             torch.autograd.graph.increment_version(changing)
+            torch.clear_autocast_cache()
         if self._original:
             # A scheduler warns unless it sees that its optimizer has stepped.
             self._original._opt_called = True  # type: ignore[attr-defined]
         return loss
 
-    def state_dict(self, *args: object) -> NoReturn:  # type: ignore[override]
+    def state_dict(self, *args: object, **kwargs: object) -> NoReturn:
         raise UnsupportedError(
             "optimizer state cannot be saved or loaded whole; "
             "overspill.utils.safe_get_full_optimizer_state reads one parameter's"

@@ -1,8 +1,12 @@
 """A C engine and its tensors, in PyTorch's terms."""
 
+import ctypes
 import os
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from . import _core
 from ._config import DTYPE_CODES, Config
@@ -10,6 +14,9 @@ from ._errors import UnsupportedError
 
 # The variables in which torchrun, mpirun and srun give the number of ranks.
 _RANK_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_TRIM_EVERY_BYTES = 16 * 2**20
 
 
 def _refuse_many_ranks() -> None:
@@ -27,10 +34,12 @@ def _refuse_many_ranks() -> None:
 class Store:
     def __init__(self, config: Config) -> None:
         _refuse_many_ranks()
+        self.config = config  # while it lives, its warnings are not repeated
         self.device = torch.device("cpu")
         self._place = (_core.DEVICE_CPU, 0)
         self.handle = _core.open(config.handle, *self._place)
         self.committed = False
+        self._untrimmed_bytes = 0
         # Finalizers only note these: they may run in the middle of another call on the engine.
         self.abandoned: list[int] = []
 
@@ -41,7 +50,15 @@ class Store:
         """Leased memory as a tensor of bytes, which must not outlive the lease."""
         if size_bytes == 0:
             return torch.empty(0, dtype=torch.uint8, device=self.device)
-        return torch.from_dlpack(_core.borrow(address, size_bytes, *self._place))
+        return from_dlpack(_core.borrow(address, size_bytes, *self._place))
+
+    def note_paged_out(self, size_bytes: int) -> None:
+        """glibc neither reuses nor returns the holes that aligned tensors leave in its heap, and
+        they would add up to the whole model."""
+        self._untrimmed_bytes += size_bytes
+        if _malloc_trim and self._untrimmed_bytes >= _TRIM_EVERY_BYTES:
+            self._untrimmed_bytes = 0
+            _malloc_trim(0)
 
     def drop_abandoned(self) -> None:
         while self.abandoned:
@@ -60,9 +77,11 @@ class Slot:
     name = "a parameter"
     unit = 0
     trained = False  # by the engine's optimizer
+    built_as: torch.dtype | None = None  # the dtype before zero.Init cast it
 
     def __init__(self, store: Store, shape: torch.Size, dtype: torch.dtype) -> None:
         self.store, self.shape, self.dtype = store, shape, dtype
+        self.viewed_gradient: Callable[[], Any] = lambda: None  # a weak reference to a Source
         self.opaque = dtype not in DTYPE_CODES
         self.size_bytes = shape.numel() * dtype.itemsize
         store.drop_abandoned()
@@ -105,6 +124,12 @@ class Slot:
     def write(self, part: int, values: torch.Tensor, first: int = 0) -> None:
         values = values.detach().to("cpu", self.dtype_of(part)).contiguous()
         self._access(part, first, values.resolve_conj().resolve_neg(), write=True)
+
+    def detach_gradient_views(self) -> None:
+        """A `.grad` that someone still holds keeps its values when the engine's are cleared."""
+        if source := self.viewed_gradient():
+            source.keep()
+            self.viewed_gradient = lambda: None
 
     def has_gradient(self) -> bool:
         return self.trained and _core.tensor_query(*self.key)[0]

@@ -52,7 +52,10 @@ class Init(ContextDecorator):
         dtype = self._config.dtype_for(parameter)
         if self._dtype and parameter.is_floating_point():
             dtype = self._dtype
-        page_in_place(parameter, Slot(self._store, parameter.shape, dtype), parameter)
+        slot = Slot(self._store, parameter.shape, dtype)
+        if dtype != parameter.dtype:
+            slot.built_as = parameter.dtype
+        page_in_place(parameter, slot, parameter)
 
     def __enter__(self) -> "Init":
         if self._enabled:

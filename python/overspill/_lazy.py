@@ -1,0 +1,233 @@
+"""A tensor without storage, and how operators run on it.
+
+Its sizes, strides and offset are a recipe that is applied to the engine's bytes for the length of
+one operator, so what autograd saves of it costs no memory.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+
+from . import _core
+from ._errors import UnsupportedError
+from ._store import Slot
+
+aten = torch.ops.aten
+_forbid_data_ptr = torch._C._set_storage_data_ptr_access_error_msg
+
+NO_MEMORY = (
+    "a paged tensor has no memory of its own: use its .clone(), or engine.module_state_dict() for "
+    "a whole model, as in model.save_pretrained(folder, state_dict=engine.module_state_dict())"
+)
+
+_DRAWS = {aten.normal_, aten.uniform_}
+# Operators that need not read their target first.
+_OVERWRITERS = {aten.copy_, aten.fill_, aten.zero_, *_DRAWS}
+
+
+class Source:
+    """The array behind a paged tensor and all of its views."""
+
+    # Once the parameter has moved on to other weights or gradients, old views keep theirs here.
+    kept: Tensor | None = None
+
+    def __init__(self, slot: Slot, part: int = _core.WEIGHTS) -> None:
+        self.slot, self.part = slot, part
+
+    @functools.cached_property
+    def outline(self) -> Tensor:
+        """The array without its values, to work views out on."""
+        slot = self.slot
+        with torch.inference_mode(False):
+            return torch.empty(slot.shape.numel(), dtype=slot.dtype_of(self.part), device="meta")
+
+    def keep(self) -> None:
+        self.kept = self.slot.read(self.part).to(self.slot.store.device)
+
+
+_Lazy = TypeVar("_Lazy", bound="LazyTensor")
+
+
+class LazyTensor(Tensor):
+    _source: Source
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: type[_Lazy], source: Source, like: Tensor) -> _Lazy:
+        self = Tensor._make_wrapper_subclass(
+            cls,
+            like.shape,
+            like.stride(),
+            like.storage_offset(),
+            dtype=like.dtype,
+            device=source.slot.store.device,
+        )
+        # C++ that gets round dispatch, as after `other.data = self`, would read address 0.
+        _forbid_data_ptr(torch._C._storage_address(self), NO_MEMORY)  # type: ignore[attr-defined]
+        self._source = source
+        return self
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return _handler_for(func)(func, args, kwargs or {})
+
+    def _sibling(self, like: Tensor) -> Tensor:
+        """Another view of the same source."""
+        return type(self)(self._source, like)
+
+    def _on(self, array: Tensor, first_byte: int = 0) -> Tensor:
+        """Applies the recipe to a flat array that starts `first_byte` into the source."""
+        offset = int(self.storage_offset()) - first_byte // self.dtype.itemsize
+        return array.view(self.dtype).as_strided(self.shape, self.stride(), max(offset, 0))
+
+
+_Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+@functools.cache
+def _handler_for(func: Any) -> _Handler:
+    if func is aten.detach.default:
+        return lambda func, args, kwargs: args[0]._sibling(args[0])
+    if torch.Tag.inplace_view in func.tags:
+        return _refuse_reshape
+    if func.overloadpacket in _DRAWS:
+        return _draw
+    # Inference mode hands these over whole, and some of them are views only sometimes.
+    if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
+        return lambda func, args, kwargs: func.decompose(*args, **kwargs)
+    return _view if func.is_view else _compute
+
+
+def _refuse_reshape(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
+    raise UnsupportedError(f"{func} cannot reshape or rebind a paged tensor: use its .clone()")
+
+
+def _map(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(value, kind):
+        return convert(value)
+    if type(value) in (list, tuple):
+        return type(value)([_map(item, kind, convert) for item in value])
+    if type(value) is dict:
+        return {key: _map(item, kind, convert) for key, item in value.items()}
+    return value
+
+
+def _lazy_in(value: Any) -> list[LazyTensor]:
+    found: list[LazyTensor] = []
+    _map(value, LazyTensor, found.append)
+    return found
+
+
+def _view(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    base, *rest = args
+    views = func(base._on(base._source.outline), *rest, **kwargs)
+    # A recipe cannot say "conjugated" or "negated".
+    if isinstance(views, Tensor) and (views.is_conj() or views.is_neg()):
+        return func(base.clone(), *rest, **kwargs)
+    return _map(views, Tensor, base._sibling)
+
+
+def _draw(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Random numbers depend on the dtype, so draw them as a build without zero.Init would."""
+    target, *rest = args
+    slot = target._source.slot
+    if slot.store.committed or slot.built_as is None:
+        return _compute(func, args, kwargs)
+    values = func(torch.empty_like(target, dtype=slot.built_as), *rest, **kwargs)
+    return _compute(aten.copy_.default, (target, values), {})
+
+
+@functools.cache
+def _written_arguments(func: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(func._schema.arguments)
+    return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+
+
+class _Array(NamedTuple):
+    """A source's values, or a stretch of them, for the length of one operator."""
+
+    values: Tensor
+    first_byte: int = 0
+
+
+def _copy_out(source: Source, views: list[LazyTensor], overwritten: bool) -> _Array:
+    """Copies the stretch of a source that the views touch."""
+    slot, dtype = source.slot, source.slot.dtype_of(source.part)
+    first, end = 0, slot.shape.numel()
+    if all(view.dtype == dtype and view.numel() > 0 for view in views):
+        first = min(int(view.storage_offset()) for view in views)
+        end = max(
+            int(view.storage_offset())
+            + sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True))
+            + 1
+            for view in views
+        )
+    if overwritten and len(views) == 1 and views[0].is_contiguous():
+        if views[0].dtype == dtype and views[0].numel() == end - first:
+            values = torch.empty(end - first, dtype=dtype, device=slot.store.device)
+            return _Array(values, first * dtype.itemsize)
+    values = slot.read(source.part, first, end - first).to(slot.store.device)
+    return _Array(values, first * dtype.itemsize)
+
+
+def _compute(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs an operator on one engine's leased weights. Edits, and all else, go through a copy."""
+    views: dict[Source, list[LazyTensor]] = {}
+    for view in _lazy_in((args, kwargs)):
+        views.setdefault(view._source, []).append(view)
+    targets = [args[i] if i < len(args) else kwargs.get(n) for i, n in _written_arguments(func)]
+    edited = {view._source for view in _lazy_in(targets)}
+
+    store = next(iter(views)).slot.store
+    arrays: dict[Source, _Array] = {}
+    leased: list[Source] = []
+    for source, its_views in views.items():
+        leasable = source.part == _core.WEIGHTS and source.slot.store is store and store.committed
+        if source.kept is not None:
+            arrays[source] = _Array(source.kept)
+        elif leasable and source not in edited:
+            leased.append(source)
+        else:
+            overwritten = source in edited and func.overloadpacket in _OVERWRITERS
+            arrays[source] = _copy_out(source, its_views, overwritten)
+
+    leased_at: dict[int, Source] = {}
+    stand_ins: dict[int, LazyTensor] = {}
+
+    def bind(view: LazyTensor) -> Tensor:
+        bound = view._on(*arrays[view._source])
+        stand_ins[id(bound)] = view
+        return bound
+
+    def unbind(result: Tensor) -> Tensor:
+        if edited and id(result) in stand_ins:
+            return stand_ins[id(result)]
+        # A few operators return a view without declaring it. It must not outlive the lease.
+        if type(result) is Tensor and result.layout == torch.strided:
+            if source := leased_at.get(result.untyped_storage().data_ptr()):
+                return views[source][0]._sibling(result)
+        return result
+
+    def run(addresses: list[int]) -> Any:
+        for source, address in zip(leased, addresses, strict=True):
+            arrays[source] = _Array(store.borrow(address, source.slot.size_bytes))
+            if address:
+                leased_at[address] = source
+        bound_args, bound_kwargs = _map((args, kwargs), LazyTensor, bind)
+        return _map(func(*bound_args, **bound_kwargs), Tensor, unbind)
+
+    ids = [source.slot.key[1] for source in leased]
+    results = _core.with_leases(store.handle, ids, store.stream(), run) if ids else run([])
+    for source in edited:
+        if source.kept is None:
+            values, first_byte = arrays[source]
+            source.slot.write(source.part, values, first_byte // values.dtype.itemsize)
+    return results
