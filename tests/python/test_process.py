@@ -1,0 +1,176 @@
+"""Signals, threads, forks, and what is left when a job ends."""
+
+import contextlib
+import gc
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import overspill
+import pytest
+import torch
+from support import (
+    MIB,
+    Twins,
+    assert_same,
+    batch_for,
+    config_for,
+    masters_of,
+    mlp,
+    process_figure,
+    spawn,
+    start,
+    train,
+)
+
+
+def open_files(folder, process="self"):
+    targets = []
+    for link in Path(f"/proc/{process}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            targets.append(os.readlink(link))
+    return [target for target in targets if target.startswith(str(folder))]
+
+
+def slow_engine(swap):
+    """Small requests, two at a time, make each update long."""
+    return start(mlp(1024, 8), config_for(swap, aio={"block_size": 4096, "queue_depth": 2}))
+
+
+@contextlib.contextmanager
+def on_gil_release(action):
+    """Runs `action` on another thread, which gets its turn only if this one lets go of the GIL."""
+    gate, interval = threading.Lock(), sys.getswitchinterval()
+    gate.acquire()
+    thread = threading.Thread(target=lambda: gate.acquire() and action())
+    sys.setswitchinterval(1000)
+    try:
+        thread.start()
+        gate.release()
+        yield
+    finally:
+        sys.setswitchinterval(interval)
+        thread.join()
+
+
+def test_a_wait_releases_the_gil(swap):
+    engine, ran = slow_engine(swap), []
+    train(engine)
+    with on_gil_release(lambda: ran.append(True)):
+        engine.wait()
+        assert ran
+
+
+def test_ctrl_c_ends_a_wait_and_loses_nothing(swap):
+    engine, undisturbed = slow_engine(swap), slow_engine(swap)
+    train(engine)
+    with (
+        pytest.raises(KeyboardInterrupt),
+        on_gil_release(lambda: os.kill(os.getpid(), signal.SIGINT)),
+    ):
+        engine.wait()
+    written = engine.stats()["disk_written_bytes"]
+    engine.wait()
+    assert engine.stats()["disk_written_bytes"] > written, "the wait ran to its end"
+    train(engine)
+    train(undisturbed, 2)
+    assert_same(masters_of(engine), masters_of(undisturbed))
+
+
+def test_ctrl_c_after_any_engine_call_leaves_no_lease(swap):
+    twins = Twins(mlp(), config_for(swap))
+    batch = batch_for(twins.model)
+
+    def forward_interrupted_after(calls):
+        def profile(frame, event, function):
+            nonlocal calls
+            if event == "c_return" and function.__module__ == "overspill._core":
+                calls -= 1
+                if calls == 0:
+                    raise KeyboardInterrupt
+
+        sys.setprofile(profile)
+        try:
+            twins.model(batch)
+        finally:
+            sys.setprofile(None)
+
+    for calls in range(1, 8):
+        with pytest.raises(KeyboardInterrupt):
+            forward_interrupted_after(calls)
+        twins.train(1)
+
+
+@pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
+def test_forked_loader_workers_do_not_disturb_training(swap):
+    twins = Twins(mlp(), config_for(swap))
+    loader = torch.utils.data.DataLoader(range(2), num_workers=2, multiprocessing_context="fork")
+    for _ in range(3):
+        # Each epoch forks while the last update is in flight.
+        for _ in loader:
+            twins.backward()
+            twins.step()
+    twins.check()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_cannot_use_the_model(swap):
+    twins = Twins(mlp(), config_for(swap))
+    loader = torch.utils.data.DataLoader(
+        range(1),
+        num_workers=1,
+        multiprocessing_context="fork",
+        collate_fn=lambda _: twins.model[0].weight.sum().item(),
+    )
+    with pytest.raises(overspill.InputError, match="forked"):
+        list(loader)
+    twins.train()
+
+
+def test_nothing_is_left_after_sigkill(swap):
+    script = """
+engine = start(mlp(), config_for(swap))
+print(flush=True)
+while True:
+    train(engine)
+"""
+    with spawn(swap, script) as child:
+        try:
+            child.stdout.readline()
+            assert open_files(swap, child.pid)
+        finally:
+            child.kill()
+    assert not list(swap.iterdir())
+
+
+def test_dropping_the_model_frees_everything(swap):
+    def held():
+        gc.collect()
+        return process_figure("status", "VmRSS") * 1024, len(open_files(""))
+
+    config = config_for(swap, overspill={"host_memory": "128MiB"})
+    with overspill.zero.Init(config=config):
+        model = mlp(512, 40)
+    engine = start(model, config)
+    train(engine)
+    del engine
+    assert open_files(swap), "the model alone keeps its weights"
+    memory, descriptors = held()
+    del model
+    # At once: a cycle would hold the disk until the collector happened to run.
+    assert not open_files(swap)
+    assert held()[0] < memory - 100 * MIB
+    assert held()[1] < descriptors
+
+
+def test_destroy_frees_everything_at_once(swap):
+    gc.collect()
+    descriptors = open_files("")
+    engine = start(mlp(), config_for(swap))
+    train(engine)
+    engine.destroy()
+    assert open_files("") == descriptors
+    with pytest.raises(RuntimeError, match="destroyed"):
+        train(engine)
