@@ -123,6 +123,24 @@ Test(test_device, every_seed_gives_the_bits_of_the_host) {
     cr_assert(unpinned && !memchr(met, false, sizeof met), "the seeds miss a placement");
 }
 
+static void set_flag(void *flag) {
+    *(bool *)flag = true;
+}
+
+Test(test_device, a_wait_outlasts_updates_on_the_device) {
+    for (uint64_t seed = 0; seed < 20; seed++) {
+        caller loop;
+        caller_start(&loop,
+                     &(setup){.host_bytes = MIB, .on_test_device = true, .device.seed = seed});
+        EXPECT_OK(caller_train(&loop, 1));
+        bool done = false;
+        async_device_launch(loop.dev, loop.dev->compute_stream, set_flag, &done);
+        EXPECT_OK(osp_wait(loop.engine));
+        cr_assert(done);
+        caller_close(&loop);
+    }
+}
+
 static void expect_wait_is_needed(unsigned ignored) {
     uint64_t expected = digest_of_job(&(setup){0}), digest = 0;
     for (uint64_t seed = 1; seed < 400; seed += 2) {

@@ -212,17 +212,24 @@ static void look(const launch *self) {
         hash(self->tag + self->id, self->weights, bytes_of(spec_of(self->owner, self->id)));
 }
 
+static void copy_weights(const launch *self) {
+    memcpy(self->gradient, self->weights, bytes_of(spec_of(self->owner, self->id)));
+}
+
+/* From that copy, after the lease, so that the release does not order the gradient too. */
 static void make_gradient(const launch *self) {
     const tensor_spec *spec = spec_of(self->owner, self->id);
+    void *weights = memcpy(allocate(bytes_of(spec)), self->gradient, bytes_of(spec));
     float *values = allocate(spec->elements * sizeof(float));
     uint64_t random = self->tag;
-    values_to_fp32(spec->dtype, self->weights, 0.5F, values, spec->elements);
+    values_to_fp32(spec->dtype, weights, 0.5F, values, spec->elements);
     for (int64_t i = 0; i < spec->elements; i++)
         values[i] += random_normalish(&random);
     values_from_fp32(spec->dtype, self->gradient, self->loss_scale, values, spec->elements);
-    free(values);
     if (self->owner->watch)
-        self->owner->watch(self->id, self->weights, self->gradient);
+        self->owner->watch(self->id, weights, self->gradient);
+    free(values);
+    free(weights);
 }
 
 static void spoil_gradient(const launch *self) {
@@ -239,9 +246,10 @@ osp_status caller_backward(caller *self, osp_tensor id, size_t stream) {
     double scale;
     TRY(osp_loss_scale(self->engine, &scale));
     TRY(osp_acquire(self->engine, &id, 1, handle, &weights));
-    launch_on(stream,
-              (launch){make_gradient, self, id, weights, gradient, ++self->tags, (float)scale});
+    launch_on(stream, (launch){copy_weights, self, id, weights, .gradient = gradient});
     TRY(osp_release(self->engine, &id, 1, handle));
+    launch_on(stream,
+              (launch){make_gradient, self, id, NULL, gradient, ++self->tags, (float)scale});
     TRY(osp_grad_add(self->engine, id, gradient, handle));
     launch_on(stream, (launch){spoil_gradient, self, id, .gradient = gradient});
     return OSP_OK;
