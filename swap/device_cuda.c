@@ -72,10 +72,14 @@ static osp_status cuda_allocate(device *self, size_t bytes, void **memory) {
 static bool cuda_holds(device *self, const void *memory) {
     unsigned type = 0;
     int index = -1;
-    (void)IN_CONTEXT(cuda_of(self), cuPointerGetAttribute, &type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-                     (CUdeviceptr)memory);
-    (void)IN_CONTEXT(cuda_of(self), cuPointerGetAttribute, &index,
-                     CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, (CUdeviceptr)memory);
+    CUresult result = IN_CONTEXT(cuda_of(self), cuPointerGetAttribute, &type,
+                                 CU_POINTER_ATTRIBUTE_MEMORY_TYPE, (CUdeviceptr)memory);
+    if (result == CUDA_SUCCESS)
+        result = IN_CONTEXT(cuda_of(self), cuPointerGetAttribute, &index,
+                            CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, (CUdeviceptr)memory);
+    /* A lost context is not the address's fault, and the next call reports it. */
+    if (result != CUDA_SUCCESS)
+        return result != CUDA_ERROR_INVALID_VALUE;
     return type == CU_MEMORYTYPE_DEVICE && index == cuda_of(self)->index;
 }
 
