@@ -27,6 +27,7 @@ if nvcc.found()
   # Without these the GPU's results would differ from the CPU's in the last bit.
   nvcc_command = [
     nvcc, '-std=c++17', '--fmad=false', '--prec-div=true', '--prec-sqrt=true', '--ftz=false',
+    '-Wno-deprecated-gpu-targets',
     '-I', meson.project_source_root(), '-I', meson.project_source_root() / 'include',
   ]
   fatbin = custom_target(
@@ -46,9 +47,12 @@ if nvcc.found()
       '--const', '--type', 'longlong', '--padd', '0', '--name', 'cuda_kernels_image', '@INPUT@',
     ],
   )
-  # Only headers: the driver is loaded at run time.
-  libraries += [
-    dependency('cuda', modules: []).partial_dependency(compile_args: true, includes: true).as_system(),
-    dependency('dl'),
-  ]
+  # Only the header, since the driver is loaded at run time. nvcc is asked for it, because meson's
+  # own search can find another toolkit's, and the header decides which drivers are accepted.
+  foreach file : run_command(nvcc, '-M', '-x', 'c++', '-include', 'cuda.h', '/dev/null', check: true).stdout().split()
+    if file.endswith('/cuda.h')
+      cuda_headers = import('fs').parent(file)
+    endif
+  endforeach
+  libraries += [declare_dependency(compile_args: '-isystem' + cuda_headers), dependency('dl')]
 endif
