@@ -3,13 +3,22 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "bench/limit.h"
 #include "bench/model.h"
-#include "bench/raw_disk.h"
-#include "bench/raw_memory.h"
-#include "bench/sample.h"
 #include "bench/workload.h"
 
-static osp_status time_update(model *net, sample *timed) {
+static const struct {
+    const char *stage;
+    limit_kind limit;
+} tiers[] = {
+    [OSP_TIER_DEVICE] = {"Updating on the GPU", LIMIT_GPU_MEMORY},
+    [OSP_TIER_HOST] = {"Updating from RAM", LIMIT_RAM},
+    [OSP_TIER_DISK] = {"Updating from disk", LIMIT_DISK},
+};
+
+static osp_status time_update(void *context, sample *timed) {
+    model *net = context;
+    model_report_progress(net, tiers[net->job->offload].stage);
     TRY(model_backward(net));
     TRY(osp_wait(net->engine));
     osp_statistics before, after;
@@ -30,21 +39,11 @@ static osp_status time_update(model *net, sample *timed) {
     return OSP_OK;
 }
 
-static osp_status time_updates(model *net, bench_progress progress, adam_figures *figures) {
+static osp_status time_updates(model *net, adam_figures *figures) {
     /* The first update is left out: it reads no moments. */
-    sample samples[1 + SAMPLES];
-    for (size_t i = 0; i < 1 + SAMPLES; i++) {
-        progress(net->job->offload == OSP_TIER_DISK ? "Updating from disk" : "Updating from RAM",
-                 (double)i / (1 + SAMPLES));
-        TRY(time_update(net, &samples[i]));
-    }
-    const sample *median = sample_median(samples + 1);
-    *figures = (adam_figures){
-        .seconds = median->seconds,
-        .read_bytes = median->read_bytes,
-        .written_bytes = median->written_bytes,
-        .rate = sample_rate(median),
-    };
+    TRY(time_update(net, &(sample){0}));
+    TRY(limit_compare(tiers[net->job->offload].limit, net->job, time_update, net,
+                      &figures->update));
     return osp_stats(net->engine, &figures->statistics);
 }
 
@@ -52,13 +51,7 @@ osp_status bench_adam(const workload *job, bench_progress progress, adam_figures
     model net;
     osp_status status = model_open(job, progress, &net);
     if (status == OSP_OK)
-        status = time_updates(&net, progress, figures);
+        status = time_updates(&net, figures);
     model_close(&net);
-    TRY(status);
-
-    progress("Measuring the limit", 0);
-    if (job->offload == OSP_TIER_DISK)
-        return raw_disk_limit(job->folder, figures->statistics.tiers[OSP_TIER_DISK].held_bytes,
-                              job->io, &figures->limit_rate);
-    return raw_memory_limit(figures->read_bytes, job->threads, &figures->limit_rate);
+    return status;
 }

@@ -12,6 +12,7 @@ typedef struct {
     uint64_t parameters;
     uint64_t tensor_parameters; /* in the largest tensor; 0 suits it to the model */
     osp_dtype dtype;
+    osp_device_kind device;
     uint64_t accumulation_steps;
     uint64_t threads;
     io_choice io;
@@ -20,8 +21,28 @@ typedef struct {
     const char *host_memory, *device_memory; /* as a config takes them, or NULL */
 } workload;
 
-/* The config's words for osp_dtype, io_choice and osp_tier. Each list ends with NULL. */
-extern const char *const dtype_words[], *const io_words[], *const offload_words[];
+/* The words for osp_dtype, io_choice, osp_tier and osp_device_kind. Each list ends with NULL. */
+extern const char *const dtype_words[], *const io_words[], *const offload_words[],
+                                                               *const device_words[];
+
+typedef enum {
+    LIMIT_DISK,
+    LIMIT_RAM,
+    LIMIT_GPU_MEMORY,
+    LIMIT_UPLOAD,
+    LIMIT_DOWNLOAD,
+} limit_kind;
+
+/* One timed pass of the engine, and the limit as measured straight after it. */
+typedef struct {
+    double seconds;
+    uint64_t read_bytes, written_bytes;
+    double rate, limit_rate;
+} comparison;
+
+static inline double share_of_limit(const comparison *pair) {
+    return pair->rate / pair->limit_rate;
+}
 
 /* ---- Raw I/O, for each aio setting ---- */
 
@@ -40,18 +61,27 @@ typedef struct {
     uint64_t file_bytes;
     size_t depth_count;
     io_trial trials[SWEEP_MAX_DEPTHS][SWEEP_BLOCK_SIZES];
-    io_trial standard, best; /* `standard` is the engine's default */
+    /* The engine's default, and the sweep's fastest, each as measured again after the sweep. */
+    io_trial standard, best;
+    io_trial advised; /* the default, unless the other is clearly faster */
 } io_figures;
 
 osp_status bench_io(const char *folder, uint64_t file_bytes, io_choice io, bench_progress progress,
                     io_figures *figures);
 
+/* ---- Paging between host and GPU ---- */
+
+typedef struct {
+    comparison upload, download;
+    osp_statistics statistics;
+} copy_figures;
+
+osp_status bench_copy(const workload *job, bench_progress progress, copy_figures *figures);
+
 /* ---- The update alone, from the job's offload tier ---- */
 
 typedef struct {
-    double seconds;                     /* of the median update */
-    uint64_t read_bytes, written_bytes; /* by it, in that tier */
-    double rate, limit_rate;
+    comparison update; /* its bytes are those in that tier */
     osp_statistics statistics;
 } adam_figures;
 
@@ -65,8 +95,8 @@ typedef struct {
     /* These three are per step. The kernel's count is NaN where it keeps none. */
     double seconds, kernel_disk_bytes, engine_disk_bytes;
     double peak_rss_bytes;
-    /* The disk's bytes at its raw rate or, where it is idle, the update's at the rate of RAM. */
-    bool limit_is_disk;
+    /* The disk's bytes at its raw rate or, where it is idle, the update's at that of memory. */
+    limit_kind limit;
     double limit_rate, limit_seconds;
     osp_statistics statistics;
 } step_figures;

@@ -2,10 +2,13 @@ bench_library = static_library(
   'overspill_bench',
   files(
     'adam.c',
+    'copy.c',
     'io.c',
+    'limit.c',
     'model.c',
     'quadratic.c',
     'raw_disk.c',
+    'raw_gpu.c',
     'raw_memory.c',
     'step.c',
     'team.c',

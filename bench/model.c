@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/size.h"
+#include "bench/limit.h"
 #include "bench/quadratic.h"
 #include "bench/raw_disk.h"
 #include "bench/workload.h"
@@ -59,15 +60,17 @@ static osp_status add_tensors(model *self) {
             size_min(left, (block[place].matrices * width + block[place].vectors) * width);
         int64_t shape = (int64_t)tensor->elements;
         TRY(osp_tensor_add(self->engine, self->job->dtype, &shape, 1, &role, &tensor->id));
-        self->scratch_bytes =
-            size_max(self->scratch_bytes, tensor->elements * dtype_bytes(self->job->dtype));
+        if (tensor->elements * dtype_bytes(self->job->dtype) > self->scratch_bytes) {
+            self->scratch_bytes = tensor->elements * dtype_bytes(self->job->dtype);
+            self->largest = tensor->id;
+        }
         left -= tensor->elements;
     }
     return OSP_OK;
 }
 
 osp_status model_open(const workload *job, bench_progress progress, model *self) {
-    *self = (model){.job = job};
+    *self = (model){.job = job, .progress = progress};
     TRY(blame_folder(workload_open_engine(job, &self->engine)));
     TRY(blame_folder(add_tensors(self)));
     /* Commit first, so that a job that cannot fit is refused before gigabytes are written. */
@@ -89,16 +92,25 @@ void model_close(model *self) {
     free(self->tensors);
 }
 
-osp_status model_forward(model *self, double *loss) {
+void model_report_progress(model *self, const char *stage) {
+    self->progress(stage, (double)(self->passes++ % (SAMPLES + 1)) / (SAMPLES + 1));
+}
+
+static bool on_cpu(const model *self) {
+    return self->job->device == OSP_DEVICE_CPU;
+}
+
+osp_status model_forward(model *self) {
     double sum = 0;
     for (size_t i = 0; i < self->tensor_count; i++) {
         const model_tensor *tensor = &self->tensors[i];
         const void *weights;
         TRY(osp_acquire(self->engine, &tensor->id, 1, NULL, &weights));
-        sum += quadratic_loss(self->job->dtype, weights, tensor->elements);
+        if (on_cpu(self))
+            sum += quadratic_loss(self->job->dtype, weights, tensor->elements);
         TRY(osp_release(self->engine, &tensor->id, 1, NULL));
     }
-    *loss = sum / (double)self->job->parameters;
+    self->loss = sum / (double)self->job->parameters;
     return OSP_OK;
 }
 
@@ -110,10 +122,14 @@ osp_status model_backward(model *self) {
         const model_tensor *tensor = &self->tensors[i];
         const void *weights;
         TRY(osp_acquire(self->engine, &tensor->id, 1, NULL, &weights));
-        quadratic_gradient(self->job->dtype, weights, tensor->elements, (float)scale,
-                           self->scratch);
+        if (on_cpu(self))
+            quadratic_gradient(self->job->dtype, weights, tensor->elements, (float)scale,
+                               self->scratch);
+        else
+            TRY(osp_grad_add(self->engine, tensor->id, weights, NULL));
         TRY(osp_release(self->engine, &tensor->id, 1, NULL));
-        TRY(osp_grad_add(self->engine, tensor->id, self->scratch, NULL));
+        if (on_cpu(self))
+            TRY(osp_grad_add(self->engine, tensor->id, self->scratch, NULL));
     }
     return OSP_OK;
 }
@@ -121,6 +137,13 @@ osp_status model_backward(model *self) {
 osp_status model_step(model *self) {
     osp_step_result result;
     TRY(osp_step(self->engine, NULL, 0, &result));
+    if (!on_cpu(self)) {
+        /* Each micro-batch's gradient was the weights, neither scaled nor averaged. */
+        double scale;
+        TRY(osp_loss_scale(self->engine, &scale));
+        double norm = result.gradient_norm * scale / (double)self->job->accumulation_steps;
+        self->loss = norm * norm / 2 / (double)self->job->parameters;
+    }
     return result.applied
                ? OSP_OK
                : FAIL(OSP_ERROR_DIVERGED, "a step was skipped: a gradient is not finite");

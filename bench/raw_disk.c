@@ -13,11 +13,9 @@
 #include <stdatomic.h>
 
 #define CHUNK_BYTES (4 * MIB)
-#define LIMIT_MAX_FILE_BYTES (4 * GIB)
 
 enum {
-    MAX_PASSES = 4,
-    LIMIT_SECONDS = 3,
+    MAX_PASSES = 4
 };
 
 typedef struct {
@@ -109,13 +107,4 @@ osp_status raw_disk_rate(const raw_disk *disk, uint64_t block_bytes, uint64_t qu
         elapsed = fmax(elapsed, run.lane_seconds[lane]);
     *rate = (double)run.moved_bytes / elapsed;
     return OSP_OK;
-}
-
-osp_status raw_disk_limit(const char *folder, uint64_t file_bytes, io_choice io, double *rate) {
-    raw_disk disk;
-    TRY(raw_disk_open(folder, size_min(file_bytes, LIMIT_MAX_FILE_BYTES), io, &disk));
-    osp_status status =
-        raw_disk_rate(&disk, DEFAULT_BLOCK_BYTES, default_lanes().lanes, LIMIT_SECONDS, rate);
-    raw_disk_close(&disk);
-    return status;
 }

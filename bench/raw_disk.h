@@ -18,9 +18,6 @@ void raw_disk_close(raw_disk *disk);
 osp_status raw_disk_rate(const raw_disk *disk, uint64_t block_bytes, uint64_t queue_depth,
                          double seconds, double *rate);
 
-/* The rate with the engine's default settings, on a file of `file_bytes` but a few GiB at most. */
-osp_status raw_disk_limit(const char *folder, uint64_t file_bytes, io_choice io, double *rate);
-
 /* Failing to make or reserve a swap file is the fault of the folder given, so it is bad input. */
 static inline osp_status blame_folder(osp_status status) {
     return status == OSP_ERROR_IO ? OSP_ERROR_INPUT : status;

@@ -4,9 +4,7 @@
 #include "base/error.h"
 #include "base/size.h"
 #include "bench/loops.h"
-#include "bench/sample.h"
 #include "bench/team.h"
-#include "swap/host_memory.h"
 
 #include <stdatomic.h>
 
@@ -33,19 +31,10 @@ static osp_status modify_pieces(void *context, size_t member) {
     return OSP_OK;
 }
 
-osp_status raw_memory_limit(uint64_t buffer_bytes, uint64_t threads, double *rate) {
-    void *buffer;
-    TRY(host_map(buffer_bytes, -1, &buffer));
-    sample samples[SAMPLES];
-    osp_status status = OSP_OK;
-    for (size_t i = 0; i < SAMPLES && status == OSP_OK; i++) {
-        memory_pass pass = {.buffer = buffer, .bytes = buffer_bytes};
-        double start = clock_seconds();
-        status = team_run(threads, modify_pieces, &pass);
-        samples[i] = (sample){clock_seconds() - start, buffer_bytes, buffer_bytes};
-    }
-    host_unmap(buffer, buffer_bytes);
-    if (status == OSP_OK)
-        *rate = sample_rate(sample_median(samples));
-    return status;
+osp_status raw_memory_rate(void *buffer, uint64_t bytes, uint64_t threads, double *rate) {
+    memory_pass pass = {.buffer = buffer, .bytes = bytes};
+    double start = clock_seconds();
+    TRY(team_run(threads, modify_pieces, &pass));
+    *rate = 2 * (double)bytes / (clock_seconds() - start);
+    return OSP_OK;
 }

@@ -3,5 +3,5 @@
 
 #include <overspill/overspill.h>
 
-/* The median rate of several passes. Each byte counts twice, as read and as written. */
-osp_status raw_memory_limit(uint64_t buffer_bytes, uint64_t threads, double *rate);
+/* Of one pass. Each byte counts twice, as read and as written. */
+osp_status raw_memory_rate(void *buffer, uint64_t bytes, uint64_t threads, double *rate);

@@ -4,9 +4,8 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/size.h"
+#include "bench/limit.h"
 #include "bench/model.h"
-#include "bench/raw_disk.h"
-#include "bench/raw_memory.h"
 #include "bench/workload.h"
 
 #include <math.h>
@@ -50,10 +49,12 @@ static osp_status read_meters(osp_engine *engine, meters *now) {
 
 static osp_status train_step(model *net, double *loss) {
     for (uint64_t pass = 0; pass < net->job->accumulation_steps; pass++) {
-        TRY(model_forward(net, loss));
+        TRY(model_forward(net));
         TRY(model_backward(net));
     }
-    return model_step(net);
+    TRY(model_step(net));
+    *loss = net->loss;
+    return OSP_OK;
 }
 
 /* From one return of osp_step to a later one there is exactly one update per step. Draining it
@@ -78,17 +79,22 @@ static osp_status train(model *net, uint64_t steps, bench_progress progress,
 }
 
 static osp_status measure_limit(const workload *job, step_figures *figures) {
-    double bytes;
-    figures->limit_is_disk = figures->engine_disk_bytes > 0;
-    if (figures->limit_is_disk) {
+    const osp_tier_usage *tiers = figures->statistics.tiers;
+    double bytes = (double)(update_read_bytes(job) + update_written_bytes(job));
+    uint64_t span_bytes = update_read_bytes(job), on_host = tiers[OSP_TIER_HOST].state_bytes;
+    figures->limit = LIMIT_RAM;
+    if (figures->engine_disk_bytes > 0) {
+        figures->limit = LIMIT_DISK;
         /* The kernel counts nothing on a file system with no block device. */
         bytes = fmax(figures->kernel_disk_bytes, figures->engine_disk_bytes);
-        TRY(raw_disk_limit(job->folder, figures->statistics.tiers[OSP_TIER_DISK].held_bytes,
-                           job->io, &figures->limit_rate));
-    } else {
-        bytes = (double)(update_read_bytes(job) + update_written_bytes(job));
-        TRY(raw_memory_limit(update_read_bytes(job), job->threads, &figures->limit_rate));
+        span_bytes = tiers[OSP_TIER_DISK].held_bytes;
+    } else if (job->device == OSP_DEVICE_CUDA && on_host == 0) {
+        figures->limit = LIMIT_GPU_MEMORY;
+    } else if (job->device == OSP_DEVICE_CUDA) {
+        /* The state that the GPU caches is updated there, at the same time. */
+        bytes *= (double)on_host / (double)(on_host + tiers[OSP_TIER_DEVICE].state_bytes);
     }
+    TRY(limit_measure(figures->limit, job, span_bytes, &figures->limit_rate));
     figures->limit_seconds = bytes / figures->limit_rate;
     return OSP_OK;
 }

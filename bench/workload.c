@@ -8,6 +8,7 @@ const char *const io_words[] = {
     [IO_AUTO] = "auto", [IO_URING] = "uring", [IO_THREADS] = "threads", NULL};
 const char *const offload_words[] = {
     [OSP_TIER_DEVICE] = "none", [OSP_TIER_HOST] = "cpu", [OSP_TIER_DISK] = "nvme", NULL};
+const char *const device_words[] = {[OSP_DEVICE_CPU] = "cpu", [OSP_DEVICE_CUDA] = "cuda", NULL};
 
 static void add_offload(cJSON *zero, const char *name, const workload *job) {
     cJSON *offload = cJSON_AddObjectToObject(zero, name);
@@ -63,7 +64,10 @@ osp_status config_from_tree(cJSON *json, osp_config **config) {
 osp_status workload_open_engine(const workload *job, osp_engine **engine) {
     osp_config *config;
     TRY(config_from_tree(describe(job), &config));
-    osp_status status = osp_open(config, NULL, engine);
+    osp_status status = osp_open(config, &(osp_options){.device = job->device}, engine);
     osp_config_free(config);
-    return status;
+    /* Asking for a GPU that is not there is bad input. */
+    return status == OSP_ERROR_DEVICE
+               ? FAIL(OSP_ERROR_UNSUPPORTED, "this needs a GPU, but %s", osp_last_error())
+               : status;
 }

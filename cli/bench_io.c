@@ -6,6 +6,7 @@
 #include "cli/progress.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 enum {
     OPTION_SIZE = 256
@@ -39,7 +40,8 @@ static const struct argp parser = {
     parse,
     "FOLDER",
     "Reads and writes a file in FOLDER as the update does, with each block size and queue depth, "
-    "and prints the fastest as an \"aio\" section for the config.",
+    "and prints an \"aio\" section for the config: the default, unless the fastest setting beats "
+    "it by over 5% when both are measured again.",
     .children = disk_options,
 };
 
@@ -84,21 +86,21 @@ static void report_figures(report *out, const char *folder, const io_figures *fi
     else
         print_table(figures);
 
-    const io_trial *standard = &figures->standard, *best = &figures->best;
+    const io_trial *standard = &figures->standard, *advised = &figures->advised;
+    double limit = fmax(standard->rate, figures->best.rate);
     report_section(out, "default", "Default settings");
     report_number(out, "block_size", "block size", AS_SIZE, (double)standard->block_bytes);
     report_number(out, "queue_depth", "queue depth", AS_COUNT, (double)standard->queue_depth);
     report_number(out, "bytes_per_second", "rate", AS_RATE, standard->rate);
-    report_number(out, "limit_bytes_per_second", "limit: the best settings", AS_RATE, best->rate);
-    report_number(out, "share_of_limit", "share of the limit", AS_SHARE,
-                  standard->rate / best->rate);
+    report_number(out, "limit_bytes_per_second", "limit: the best settings", AS_RATE, limit);
+    report_number(out, "share_of_limit", "share of the limit", AS_SHARE, standard->rate / limit);
 
-    report_section(out, "aio", "Best settings, for the config");
+    report_section(out, "aio", "Advised settings, for the config");
     if (out->json)
-        add_setting(out->section, best);
+        add_setting(out->section, advised);
     else
         printf("  \"aio\": {\"block_size\": %" PRIu64 ", \"queue_depth\": %" PRIu64 "}\n",
-               best->block_bytes, best->queue_depth);
+               advised->block_bytes, advised->queue_depth);
 }
 
 static osp_status run(int argc, char **argv, report *out) {

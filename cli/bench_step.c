@@ -6,8 +6,7 @@
 
 enum {
     MAX_REPEATS = 1000000,
-    OPTION_DEVICE_MEMORY = 256,
-    OPTION_ACCUMULATE,
+    OPTION_ACCUMULATE = 256,
     OPTION_STEPS,
     OPTION_OFFLOAD,
 };
@@ -22,8 +21,6 @@ static error_t parse(int key, char *text, struct argp_state *state) {
     workload *job = &arguments->job;
     if (key == ARGP_KEY_INIT)
         state->child_inputs[0] = job;
-    else if (key == OPTION_DEVICE_MEMORY)
-        job->device_memory = text;
     else if (key == OPTION_ACCUMULATE)
         job->accumulation_steps = argument_count(state, "--accumulate", text, MAX_REPEATS);
     else if (key == OPTION_STEPS)
@@ -38,7 +35,6 @@ static error_t parse(int key, char *text, struct argp_state *state) {
 }
 
 static const struct argp_option options[] = {
-    {"device-memory", OPTION_DEVICE_MEMORY, "SIZE", .doc = "The device's budget, such as 512MiB"},
     {"accumulate", OPTION_ACCUMULATE, "COUNT", .doc = "Micro-batches in a step (default: 1)"},
     {"steps", OPTION_STEPS, "COUNT", .doc = "Steps to time, after the warm-up (default: 4)"},
     {"offload", OPTION_OFFLOAD, "NAME", .doc = "nvme (the default), cpu or none"},
@@ -50,22 +46,23 @@ static const struct argp parser = {
     parse,
     "FOLDER",
     "Trains a synthetic transformer-shaped model that swaps to FOLDER, and times whole steps "
-    "beside "
-    "the time that their bytes alone would take."
+    "beside the time that their bytes alone would take."
     "\vThe model has 1e9 parameters by default. The engine chooses any budget that is not given.",
     .children = workload_options,
 };
 
 static void report_step(report *out, double parameters, const step_figures *figures) {
+    static const char *const rates[] = {[LIMIT_DISK] = "  at the rate of raw I/O",
+                                        [LIMIT_RAM] = "  at the rate of RAM",
+                                        [LIMIT_GPU_MEMORY] = "  at the rate of GPU memory"};
     report_section(out, "step", "One step");
     report_number(out, "seconds", "time", AS_TIME, figures->seconds);
     report_number(out, "limit_seconds",
-                  figures->limit_is_disk ? "limit: its disk traffic alone"
-                                         : "limit: its update's bytes alone",
+                  figures->limit == LIMIT_DISK ? "limit: its disk traffic alone"
+                                               : "limit: its update's bytes alone",
                   AS_TIME, figures->limit_seconds);
-    report_number(out, "limit_bytes_per_second",
-                  figures->limit_is_disk ? "  at the rate of raw I/O" : "  at the rate of RAM",
-                  AS_RATE, figures->limit_rate);
+    report_number(out, "limit_bytes_per_second", rates[figures->limit], AS_RATE,
+                  figures->limit_rate);
     report_number(out, "share_of_limit", "share of the limit", AS_SHARE,
                   figures->limit_seconds / figures->seconds);
     report_number(out, "disk_bytes_per_parameter", "disk bytes a parameter", AS_REAL,

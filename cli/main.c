@@ -6,8 +6,8 @@
 static const command bench = {
     .name = "bench",
     .summary = "Measure the engine beside this machine's limits",
-    .subcommands =
-        (const command *const[]){&bench_io_command, &bench_adam_command, &bench_step_command, NULL},
+    .subcommands = (const command *const[]){&bench_io_command, &bench_copy_command,
+                                            &bench_adam_command, &bench_step_command, NULL},
 };
 
 static const command overspill = {

@@ -1,8 +1,9 @@
-executable(
+overspill_command = executable(
   'overspill',
   files(
     'arguments.c',
     'bench_adam.c',
+    'bench_copy.c',
     'bench_io.c',
     'bench_options.c',
     'bench_step.c',

@@ -54,9 +54,10 @@ def test_version() -> None:
     ("path", "words"),
     [
         ("", "bench --version"),
-        ("bench", "io adam step"),
+        ("bench", "io copy adam step"),
         ("bench io", "FOLDER --size --json"),
-        ("bench adam", "[FOLDER] --params --dtype --threads --json"),
+        ("bench copy", "--params --device-memory --json"),
+        ("bench adam", "[FOLDER] --device --params --dtype --threads --json"),
         ("bench step", "FOLDER --host-memory --device-memory --offload --json"),
     ],
 )
@@ -80,6 +81,9 @@ def test_help_at_every_level(path: str, words: str) -> None:
         ("bench adam --fast", "unrecognized option '--fast'"),
         ("bench adam --dtype int8", "--dtype takes fp32, bf16 or fp16, not 'int8'"),
         *((f"bench adam --params={bad}", "--params") for bad in ("0", "1.5", "nan", "1e30", "2k")),
+        ("bench adam --device tpu", "--device takes cpu or cuda, not 'tpu'"),
+        ("bench adam folder --device cuda", "leave out FOLDER"),
+        ("bench copy folder", "Too many arguments"),
         ("bench step", "FOLDER is missing"),
         ("bench step --offload cpu --tensor-params 4", "raise --tensor-params"),
         ("bench step --offload cpu --host-memory lots", "host_memory"),
@@ -95,6 +99,12 @@ def test_bad_folder(name: str, tmp_path: Path) -> None:
     (tmp_path / "file").touch()
     path = tmp_path / "file" / "swap"
     assert_refused(run("bench", name, path), str(path))
+
+
+@pytest.mark.parametrize("name", ["copy", "adam --device cuda", "step --device cuda --offload cpu"])
+def test_no_gpu(name: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert_refused(run("bench", *name.split()), "GPU")
 
 
 def test_full_folder(folder: Path) -> None:
@@ -123,18 +133,20 @@ def test_progress_only_on_a_terminal() -> None:
     assert json.loads(done.stdout)
 
 
-def test_io_recommends_its_fastest_trial(folder: Path) -> None:
+def test_io_advises_the_default_unless_clearly_beaten(folder: Path) -> None:
     report = bench("io", folder, "--size", "8MiB", "--io", "threads")
     assert report["job"] == {"folder": str(folder), "file_bytes": 8 * MIB, "io": "threads"}
     rates = {
         (trial["block_size"], trial["queue_depth"]): trial["bytes_per_second"]
         for trial in report["sweep"]["trials"]
     }
-    best, default = report["aio"], report["default"]
+    advised, default = (
+        (report[k]["block_size"], report[k]["queue_depth"]) for k in ("aio", "default")
+    )
     assert min(rates.values()) > 0
-    assert rates[best["block_size"], best["queue_depth"]] == max(rates.values())
-    assert rates[default["block_size"], default["queue_depth"]] == default["bytes_per_second"]
-    assert default["limit_bytes_per_second"] == max(rates.values())
+    assert default in rates
+    beaten = report["default"]["share_of_limit"] < 1 / 1.05
+    assert advised == (max(rates, key=rates.__getitem__) if beaten else default)
 
 
 def test_io_ends_with_a_section_to_paste(folder: Path) -> None:
