@@ -140,9 +140,9 @@ enum {
     HANDLE = 7
 };
 
-CUresult cuDeviceGet(CUdevice *handle, int ordinal) {
+CUresult cuDeviceGet(CUdevice *dev, int ordinal) {
     RULE(initialised);
-    *handle = HANDLE;
+    *dev = HANDLE;
     return ordinal == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
