@@ -23,6 +23,7 @@ libraries = [
   cjson,
   dependency('liburing'),
   dependency('numa'),
+  dependency('dl'),
   dependency('threads'),
   cc.find_library('m'),
 ]
@@ -59,6 +60,18 @@ else
     install: true,
   )
   install_headers('include/overspill/overspill.h', subdir: 'overspill')
+endif
+
+mpi = dependency('mpi', language: 'c', required: get_option('mpi'))
+if mpi.found()
+  shared_module(
+    'overspill_mpi',
+    mpi_module_source,
+    include_directories: includes,
+    dependencies: mpi.as_system(),
+    install: true,
+    install_dir: get_option('python') ? python.get_install_dir() / 'overspill' : get_option('libdir'),
+  )
 endif
 
 subdir('bench')

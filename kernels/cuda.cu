@@ -1,4 +1,4 @@
-/* The formulas on a GPU. Launch both with BLOCK_ELEMENTS threads in a block. */
+/* The formulas on a GPU. Launch each with BLOCK_ELEMENTS threads in a block. */
 #include "kernels/formulas.h"
 
 static __device__ __forceinline__ void adam_tile(osp_dtype dtype, osp_dtype gradient_dtype,
@@ -50,4 +50,34 @@ extern "C" __global__ void overspill_accumulate(accumulate_task task) {
     }
     if (threadIdx.x == 0)
         task.squares[blockIdx.x] = squares[0];
+}
+
+/* One block for each BLOCK_ELEMENTS elements. */
+extern "C" __global__ void overspill_combine(combine_task task) {
+    __shared__ float values[BLOCK_ELEMENTS];
+    __shared__ uint32_t largest[BLOCK_ELEMENTS];
+    uint64_t first = (uint64_t)blockIdx.x * BLOCK_ELEMENTS;
+    unsigned i = threadIdx.x;
+    float sum = 0;
+    for (uint32_t part = 0; part < task.parts && i < valid_in_block(&task, first); part++)
+        sum += wire_load(task.in_format, block_of_part(&task, part, first), i);
+    sum *= task.scale;
+    void *block = (char *)task.out + wire_bytes(task.out_format, first);
+    if (task.out_format < WIRE_INT8) {
+        wire_store((osp_dtype)task.out_format, block, i, sum);
+        return;
+    }
+    values[i] = sum;
+    largest[i] = magnitude_bits(sum);
+    for (unsigned half = BLOCK_ELEMENTS / 2; half > 0; half /= 2) {
+        __syncthreads();
+        if (i < half && largest[i + half] > largest[i])
+            largest[i] = largest[i + half];
+    }
+    __syncthreads();
+    float scale = block_scale(task.out_format, largest[0]);
+    if (i == 0)
+        *(float *)block = scale;
+    if (i < BLOCK_ELEMENTS / 2)
+        quantize_pair(task.out_format, block, i, values, scale);
 }

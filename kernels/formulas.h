@@ -135,6 +135,71 @@ FORMULA double accumulate_element(osp_dtype dtype, sum_mode mode, const void *so
     return (double)value * (double)value;
 }
 
+/* `block` is the start of a block, and `i` counts within it. */
+FORMULA float wire_load(wire_format format, const void *block, size_t i) {
+    if (format < WIRE_INT8)
+        return load_value((osp_dtype)format, block, i);
+    const int8_t *codes = (const int8_t *)block + sizeof(float);
+    const size_t half = BLOCK_ELEMENTS / 2;
+    int code = format == WIRE_INT8 ? codes[i]
+               : i < half          ? (int8_t)((uint8_t)codes[i] << 4) >> 4
+                                   : codes[i - half] >> 4;
+    return *(const float *)block * (float)code;
+}
+
+/* Rounds ties to even: sums of 16-bit values are often ties, and must not drift away from zero. */
+FORMULA void wire_store(osp_dtype dtype, void *block, size_t i, float value) {
+    value = canonical(value);
+    uint32_t bits = bits_of(value);
+    if (dtype == OSP_BF16)
+        ((uint16_t *)block)[i] = (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    else
+        store_value(dtype, block, i, value);
+}
+
+/* Compared as integers, so that a NaN wins, and reaches the overflow check through the scale. */
+FORMULA uint32_t magnitude_bits(float value) {
+    return bits_of(canonical(value)) & 0x7fffffff;
+}
+
+FORMULA float largest_code(wire_format format) {
+    return format == WIRE_INT8 ? 127.0F : 7.0F;
+}
+
+FORMULA float block_scale(wire_format format, uint32_t largest_magnitude) {
+    return canonical(float_of(largest_magnitude) / largest_code(format));
+}
+
+FORMULA int quantize(wire_format format, float value, float scale) {
+    float code = value / scale;
+    /* 0 / 0 and inf / inf give NaN, and a denormal scale is too coarse to keep codes in range. */
+    code = is_nan(code) ? 0.0F : code;
+    code = fabsf(code) > largest_code(format) ? copysignf(largest_code(format), code) : code;
+    return (int)(code + copysignf(0.5F, code));
+}
+
+/* Stores the codes of values[i] and values[i + BLOCK_ELEMENTS / 2]. */
+FORMULA void quantize_pair(wire_format format, void *block, size_t i, const float *values,
+                           float scale) {
+    uint8_t *codes = (uint8_t *)block + sizeof(float);
+    const size_t half = BLOCK_ELEMENTS / 2;
+    unsigned low = (unsigned)quantize(format, values[i], scale);
+    unsigned high = (unsigned)quantize(format, values[i + half], scale);
+    codes[i] = (uint8_t)(format == WIRE_INT8 ? low : (low & 15) | high << 4);
+    if (format == WIRE_INT8)
+        codes[i + half] = (uint8_t)high;
+}
+
+/* How many elements of the block at `first` are read. */
+FORMULA size_t valid_in_block(const combine_task *task, uint64_t first) {
+    uint64_t rest = task->valid_elements > first ? task->valid_elements - first : 0;
+    return rest < BLOCK_ELEMENTS ? rest : (size_t)BLOCK_ELEMENTS;
+}
+
+FORMULA const void *block_of_part(const combine_task *task, uint32_t part, uint64_t first) {
+    return (const char *)task->in + wire_bytes(task->in_format, part * task->elements + first);
+}
+
 /* Calls function(DTYPE, ...) with `dtype` as a constant. */
 #define WITH_DTYPE(dtype, function, ...)                                                           \
     ((dtype) == OSP_BF16   ? function(OSP_BF16, __VA_ARGS__)                                       \

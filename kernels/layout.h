@@ -91,3 +91,33 @@ typedef struct {
     double *squares;
     uint64_t elements;
 } accumulate_task;
+
+/* How values travel between ranks. The first three are the dtypes. A quantised block is an fp32
+ * scale followed by its signed codes; 4-bit codes i and i + BLOCK_ELEMENTS / 2 share a byte. */
+typedef enum {
+    WIRE_FP32 = OSP_FP32,
+    WIRE_BF16 = OSP_BF16,
+    WIRE_FP16 = OSP_FP16,
+    WIRE_INT8,
+    WIRE_INT4,
+} wire_format;
+
+/* `elements` is a whole number of blocks. */
+FORMULA uint64_t wire_bytes(wire_format format, uint64_t elements) {
+    if (format < WIRE_INT8)
+        return elements * dtype_bytes((osp_dtype)format);
+    return elements / BLOCK_ELEMENTS * sizeof(float) +
+           (format == WIRE_INT8 ? elements : elements / 2);
+}
+
+/* out = scale * (part 0 + part 1 + ...), in fp32 and in that order. With one part it converts, and
+ * with none it writes zeros. The parts lie one after another, each `elements` long. */
+typedef struct {
+    wire_format in_format, out_format;
+    const void *in;
+    void *out;
+    uint32_t parts;
+    uint64_t elements;       /* a whole number of blocks */
+    uint64_t valid_elements; /* those after these are not read, and count as zeros */
+    float scale;
+} combine_task;

@@ -72,8 +72,50 @@ static void accumulate(const accumulate_task *task) {
     WITH_DTYPE(task->source_dtype, accumulate_typed, task);
 }
 
+FORMULA void add_block(wire_format format, const void *block, size_t length, float *sums) {
+#pragma omp simd
+    for (size_t i = 0; i < length; i++)
+        sums[i] += wire_load(format, block, i);
+}
+
+FORMULA void store_block(wire_format format, void *block, const float *values) {
+    if (format < WIRE_INT8) {
+#pragma omp simd
+        for (size_t i = 0; i < BLOCK_ELEMENTS; i++)
+            wire_store((osp_dtype)format, block, i, values[i]);
+        return;
+    }
+    uint32_t largest = 0;
+    for (size_t i = 0; i < BLOCK_ELEMENTS; i++)
+        largest = magnitude_bits(values[i]) > largest ? magnitude_bits(values[i]) : largest;
+    float scale = *(float *)block = block_scale(format, largest);
+#pragma omp simd
+    for (size_t i = 0; i < BLOCK_ELEMENTS / 2; i++)
+        quantize_pair(format, block, i, values, scale);
+}
+
+#define WITH_FORMAT(format, function, ...)                                                         \
+    ((format) == WIRE_INT8   ? function(WIRE_INT8, __VA_ARGS__)                                    \
+     : (format) == WIRE_INT4 ? function(WIRE_INT4, __VA_ARGS__)                                    \
+     : (format) == WIRE_BF16 ? function(WIRE_BF16, __VA_ARGS__)                                    \
+     : (format) == WIRE_FP16 ? function(WIRE_FP16, __VA_ARGS__)                                    \
+                             : function(WIRE_FP32, __VA_ARGS__))
+
+static void combine(const combine_task *task) {
+    for (uint64_t first = 0; first < task->elements; first += BLOCK_ELEMENTS) {
+        _Alignas(64) float sums[BLOCK_ELEMENTS] = {0};
+        size_t length = valid_in_block(task, first);
+        for (uint32_t part = 0; part < task->parts && length > 0; part++)
+            WITH_FORMAT(task->in_format, add_block, block_of_part(task, part, first), length, sums);
+        for (size_t i = 0; i < BLOCK_ELEMENTS; i++)
+            sums[i] *= task->scale;
+        WITH_FORMAT(task->out_format, store_block,
+                    (char *)task->out + wire_bytes(task->out_format, first), sums);
+    }
+}
+
 static uint64_t checksum(const void *bytes, size_t size) {
     return XXH3_64bits(bytes, size);
 }
 
-const kernel_set KERNEL_SYMBOL = {KERNEL_SET, adam, accumulate, checksum};
+const kernel_set KERNEL_SYMBOL = {KERNEL_SET, adam, accumulate, combine, checksum};

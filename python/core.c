@@ -1,9 +1,7 @@
 /* overspill._core: the public C API, nearly call for call. Every engine call releases the GIL. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "python/bridge.h"
 
 #include <dlpack/dlpack.h>
-#include <overspill/overspill.h>
 
 #include <stdlib.h>
 
@@ -33,6 +31,8 @@ static bool succeeded(osp_status status) {
 static void forward_log(void *context, osp_log_level level, const char *line) {
     (void)context;
     PyGILState_STATE gil = PyGILState_Ensure();
+    PyObject *type, *value, *traceback; /* a signal handler's exception may be waiting */
+    PyErr_Fetch(&type, &value, &traceback);
     PyObject *result = call_with_text(log_line, (int)level, line);
     if (!result && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
         PyErr_Clear();
@@ -41,6 +41,7 @@ static void forward_log(void *context, osp_log_level level, const char *line) {
         PyErr_WriteUnraisable(log_line);
     }
     Py_XDECREF(result);
+    PyErr_Restore(type, value, traceback);
     PyGILState_Release(gil);
 }
 
@@ -100,15 +101,44 @@ FUNCTION(config_load) {
 
 FUNCTION(config_training) {
     osp_config *config;
-    PARSE("O&", to_config, &config);
-    const osp_training *t = osp_config_training(config);
+    int ranks;
+    osp_training training, *t = &training;
+    PARSE("O&i", to_config, &config, &ranks);
+    if (!succeeded(osp_config_training(config, ranks, t)))
+        return NULL;
     const osp_adam *a = &t->adam;
-    return Py_BuildValue("iiLLdNNN(dddddNN)", t->dtype, t->stage, (long long)t->micro_batch_size,
+    return Py_BuildValue("iiLLdNNNN(dddddNN)", t->dtype, t->stage, (long long)t->micro_batch_size,
                          (long long)t->accumulation_steps, t->gradient_clipping,
                          PyBool_FromLong(t->auto_cast), PyBool_FromLong(t->drop_last),
-                         PyBool_FromLong(t->has_optimizer), a->lr, a->beta1, a->beta2, a->eps,
-                         a->weight_decay, PyBool_FromLong(a->decoupled_decay),
-                         PyBool_FromLong(a->bias_correction));
+                         PyBool_FromLong(t->quantized_weights), PyBool_FromLong(t->has_optimizer),
+                         a->lr, a->beta1, a->beta2, a->eps, a->weight_decay,
+                         PyBool_FromLong(a->decoupled_decay), PyBool_FromLong(a->bias_correction));
+}
+
+/* ---- MPI ---- */
+
+FUNCTION(mpi_communicator) {
+    static osp_communicator world; /* lasts as long as MPI does */
+    PARSE("");
+    PyThreadState *thread = PyEval_SaveThread();
+    osp_status status = world.context ? OSP_OK : osp_mpi_communicator(NULL, &world);
+    PyEval_RestoreThread(thread);
+    return succeeded(status) ? PyCapsule_New(&world, "osp_communicator", NULL) : NULL;
+}
+
+/* Returns rank 0's bytes. All ranks must give as many. */
+FUNCTION(broadcast) {
+    PyObject *capsule, *given;
+    PARSE("OS", &capsule, &given);
+    const osp_communicator *world = PyCapsule_GetPointer(capsule, "osp_communicator");
+    PyObject *copy = world ? PyByteArray_FromObject(given) : NULL;
+    const char *failure = copy ? world->broadcast(world->context, PyByteArray_AsString(copy),
+                                                  (size_t)PyByteArray_Size(copy), 0)
+                               : NULL;
+    if (!failure)
+        return copy;
+    Py_DECREF(copy);
+    return PyErr_Format(PyExc_RuntimeError, "%s", failure);
 }
 
 /* ---- Engines ---- */
@@ -119,9 +149,18 @@ typedef struct {
     int calls; /* running without the GIL */
 } handle;
 
+/* A worker may need the GIL to finish its transfer. */
+static void close_engine(handle *self) {
+    osp_engine *engine = self->engine;
+    self->engine = NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    osp_close(engine);
+    PyEval_RestoreThread(thread);
+}
+
 static void free_handle(PyObject *capsule) {
     handle *self = PyCapsule_GetPointer(capsule, "osp_engine");
-    osp_close(self->engine);
+    close_engine(self);
     free(self);
 }
 
@@ -160,7 +199,17 @@ static PyObject *none_if(bool success) {
 FUNCTION(open) {
     osp_config *config;
     osp_options options = {.interrupted = signal_raised};
-    PARSE("O&ii", to_config, &config, &options.device, &options.device_index);
+    PyObject *ranks;
+    PARSE("O&iiO", to_config, &config, &options.device, &options.device_index, &ranks);
+    osp_communicator wrapped = {0};
+    if (PyCapsule_IsValid(ranks, "osp_communicator"))
+        options.communicator = PyCapsule_GetPointer(ranks, "osp_communicator");
+    else if (ranks != Py_None && !communicator_from_object(ranks, &wrapped))
+        return NULL;
+    if (wrapped.context) {
+        options.communicator = &wrapped;
+        Py_DECREF(ranks); /* the arguments hold it for as long as it is used */
+    }
     handle *self = calloc(1, sizeof *self);
     if (!self)
         return PyErr_NoMemory();
@@ -179,8 +228,7 @@ FUNCTION(close) {
         return NULL;
     if (self->calls > 0)
         return PyErr_Format(PyExc_RuntimeError, "the engine is in use, so it cannot be destroyed");
-    osp_close(self->engine);
-    self->engine = NULL;
+    close_engine(self);
     Py_RETURN_NONE;
 }
 
@@ -193,6 +241,11 @@ FUNCTION(configure) {
 FUNCTION(commit) {
     PARSE_AFTER_ENGINE("");
     return none_if(CALL(osp_commit));
+}
+
+FUNCTION(sync) {
+    PARSE_AFTER_ENGINE("");
+    return none_if(CALL(osp_sync));
 }
 
 FUNCTION(wait) {
@@ -397,12 +450,13 @@ FUNCTION(stats) {
     if (!CALL(osp_stats, &s))
         return NULL;
     return Py_BuildValue(
-        "{sNsNsNsKsKsKsKsKsKsKsKsdssss}", "device", usage_of(s.tiers[OSP_TIER_DEVICE]), "host",
-        usage_of(s.tiers[OSP_TIER_HOST]), "disk", usage_of(s.tiers[OSP_TIER_DISK]),
+        "{sNsNsNsKsKsKsKsKsKsKsKsKsKsdssssss}", "device", usage_of(s.tiers[OSP_TIER_DEVICE]),
+        "host", usage_of(s.tiers[OSP_TIER_HOST]), "disk", usage_of(s.tiers[OSP_TIER_DISK]),
         COUNTER(s, disk_read_bytes), COUNTER(s, disk_written_bytes), COUNTER(s, uploaded_bytes),
-        COUNTER(s, downloaded_bytes), COUNTER(s, applied_steps), COUNTER(s, skipped_steps),
+        COUNTER(s, downloaded_bytes), COUNTER(s, sent_in_node_bytes),
+        COUNTER(s, sent_off_node_bytes), COUNTER(s, applied_steps), COUNTER(s, skipped_steps),
         COUNTER(s, prefetched_leases), COUNTER(s, demand_leases), "wait_seconds", s.wait_seconds,
-        "io", s.io, "instruction_set", s.instruction_set);
+        "io", s.io, "instruction_set", s.instruction_set, "transport", s.transport);
 }
 
 #define ENTRY(name)                                                                                \
@@ -418,6 +472,9 @@ static PyMethodDef functions[] = {
     ENTRY(close),
     ENTRY(configure),
     ENTRY(commit),
+    ENTRY(sync),
+    ENTRY(mpi_communicator),
+    ENTRY(broadcast),
     ENTRY(wait),
     ENTRY(loss_scale),
     ENTRY(tensor_add),
@@ -443,13 +500,13 @@ static const struct {
 } constants[] = {
     CONSTANT(ERROR_INPUT),   CONSTANT(ERROR_UNSUPPORTED),
     CONSTANT(ERROR_BUDGET),  CONSTANT(ERROR_IO),
-    CONSTANT(ERROR_CORRUPT), CONSTANT(LOG_WARNING),
-    CONSTANT(FP32),          CONSTANT(BF16),
-    CONSTANT(FP16),          CONSTANT(BYTES),
-    CONSTANT(DEVICE_CPU),    CONSTANT(DEVICE_CUDA),
-    CONSTANT(WEIGHTS),       CONSTANT(MASTER),
-    CONSTANT(EXP_AVG),       CONSTANT(EXP_AVG_SQ),
-    CONSTANT(GRADIENT),
+    CONSTANT(ERROR_CORRUPT), CONSTANT(ERROR_RANKS),
+    CONSTANT(LOG_WARNING),   CONSTANT(FP32),
+    CONSTANT(BF16),          CONSTANT(FP16),
+    CONSTANT(BYTES),         CONSTANT(DEVICE_CPU),
+    CONSTANT(DEVICE_CUDA),   CONSTANT(WEIGHTS),
+    CONSTANT(MASTER),        CONSTANT(EXP_AVG),
+    CONSTANT(EXP_AVG_SQ),    CONSTANT(GRADIENT),
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "overspill._core",

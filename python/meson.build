@@ -3,6 +3,7 @@ cc.has_header('dlpack/dlpack.h', required: true)
 
 python.extension_module(
   '_core',
+  'communicator.c',
   'core.c',
   dependencies: core,
   limited_api: '3.10',

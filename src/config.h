@@ -11,8 +11,16 @@ typedef struct {
     double min_scale;
 } scaler_settings;
 
+typedef struct {
+    int secondary_ranks; /* zero_hpz_partition_size; 1 is off */
+    bool quantized_weights, quantized_frozen_weights, quantized_gradients;
+    double timeout_s;
+} rank_settings;
+
 struct osp_config {
-    osp_training training;
+    osp_training training; /* with 0 for a batch size or accumulation that is not given */
+    int64_t total_batch_size;
+    rank_settings ranks;
     scaler_settings scaler;
     swap_settings swap; /* owns its folder names */
 };

@@ -1,5 +1,5 @@
 /* An engine's life: open, commit, report, close. */
-#include "src/engine.h"
+#include "src/ranks/ranks.h"
 
 #include "base/log.h"
 
@@ -22,22 +22,57 @@ osp_status engine_enter(osp_engine *engine, engine_phase phase, const char *call
         engine->pager.committed != (phase == AFTER_COMMIT))
         status = FAIL(OSP_ERROR_INPUT, "%s must come %s osp_commit", call,
                       phase == AFTER_COMMIT ? "after" : "before");
-    if (status != OSP_OK)
-        pthread_mutex_unlock(&engine->lock);
-    return status;
+    return status == OSP_OK ? OSP_OK : engine_leave(engine, status);
+}
+
+/* Whether a call that failed left the engine as it was. */
+static bool is_refusal(const osp_engine *engine, osp_status status) {
+    /* What the device did of the work queued on it is unknown. */
+    if (!engine->ranks)
+        return status != OSP_ERROR_DEVICE;
+    /* Anything else may have come between meetings that the other ranks went on to. */
+    return status == OSP_ERROR_INPUT || status == OSP_ERROR_DIVERGED;
 }
 
 osp_status engine_leave(osp_engine *engine, osp_status status) {
-    /* What the device did of the work queued on it is unknown. */
-    if (status == OSP_ERROR_DEVICE)
+    if (status != OSP_OK && !is_refusal(engine, status)) {
         lanes_fail(&engine->pager.lanes, status);
+        if (engine->ranks)
+            team_announce(&engine->ranks->team);
+    }
     pthread_mutex_unlock(&engine->lock);
     return status;
 }
 
-static void take_training_settings(osp_engine *engine, const osp_config *config) {
-    engine->training = config->training;
+static osp_status take_training_settings(osp_engine *engine, const osp_config *config) {
+    TRY(osp_config_training(config, engine->rank_count, &engine->training));
     engine->scaler = scaler_start(&config->scaler);
+    engine->rank_settings = config->ranks;
+    return OSP_OK;
+}
+
+/* Below stage 3 every rank holds whole weights on its device. A shard's own copy is then only half
+ * of its master, so it goes where the optimizer's state goes. */
+static swap_settings storage_for(const osp_engine *engine, const osp_config *config) {
+    swap_settings storage = config->swap;
+    if (engine->rank_count > 1 && config->training.stage < 3)
+        storage.weights = storage.optimizer;
+    return storage;
+}
+
+static osp_status open_parts(osp_engine *engine, const osp_config *config,
+                             const osp_options *options, const pager_parts *parts) {
+    swap_settings storage = storage_for(engine, config);
+    osp_status status = pager_open(&engine->pager, &storage, parts, options);
+    engine->rank_settings = config->ranks;
+    if (status == OSP_OK)
+        status = take_training_settings(engine, config);
+    if (engine->rank_count == 1)
+        return status;
+    status = ranks_open(engine, options->communicator, status);
+    if (status != OSP_OK && engine->ranks)
+        team_announce(&engine->ranks->team);
+    return status;
 }
 
 osp_status engine_open(const osp_config *config, const osp_options *options,
@@ -51,9 +86,8 @@ osp_status engine_open(const osp_config *config, const osp_options *options,
     engine->process = getpid();
     /* A callback that calls back in gets an error, not a deadlock. */
     engine->lock = (pthread_mutex_t)PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
-    engine->ranks = &collectives_one_rank;
-    take_training_settings(engine, config);
-    osp_status status = pager_open(&engine->pager, &config->swap, parts, options);
+    engine->rank_count = options->communicator ? options->communicator->size : 1;
+    osp_status status = open_parts(engine, config, options, parts);
     if (status == OSP_OK)
         *opened = engine;
     else
@@ -65,6 +99,10 @@ osp_status osp_open(const osp_config *config, const osp_options *options, osp_en
     REQUIRE(config);
     REQUIRE(engine);
     osp_options chosen = options ? *options : (osp_options){0};
+    const osp_communicator *world = chosen.communicator;
+    if (world && (world->rank < 0 || world->rank >= world->size || !world->split))
+        return FAIL(OSP_ERROR_INPUT, "the communicator is rank %d of %d, or has no functions",
+                    world->rank, world->size);
     const char *instruction_set = getenv("OVERSPILL_ISA");
     pager_parts parts = {.kernels = kernels_find(instruction_set)};
     if (!parts.kernels)
@@ -83,7 +121,11 @@ void osp_close(osp_engine *engine) {
     /* A forked child has neither the threads nor the pool. */
     if (!engine || engine->process != getpid())
         return;
+    ranks_close(engine);
     pager_close(&engine->pager);
+    for (size_t id = 0; id < engine->parameter_capacity; id++)
+        free(engine->parameters[id].shape);
+    free(engine->parameters);
     trace_close(&engine->trace);
     pthread_mutex_destroy(&engine->lock);
     free(engine);
@@ -91,11 +133,13 @@ void osp_close(osp_engine *engine) {
 
 static osp_status configure(osp_engine *engine, const osp_config *config) {
     REQUIRE(config);
-    if (!swap_settings_equal(&engine->pager.settings, &config->swap))
-        return FAIL(OSP_ERROR_INPUT, "offload devices, paths, budgets and I/O settings cannot "
-                                     "change once the engine is open");
-    take_training_settings(engine, config);
-    return OSP_OK;
+    swap_settings storage = storage_for(engine, config);
+    if (!swap_settings_equal(&engine->pager.settings, &storage) ||
+        config->ranks.secondary_ranks != engine->rank_settings.secondary_ranks ||
+        config->ranks.timeout_s != engine->rank_settings.timeout_s)
+        return FAIL(OSP_ERROR_INPUT, "offload devices, paths, budgets, I/O settings and the "
+                                     "grouping of ranks cannot change once the engine is open");
+    return take_training_settings(engine, config);
 }
 
 osp_status osp_configure(osp_engine *engine, const osp_config *config) {
@@ -115,7 +159,13 @@ static void log_placement(const osp_engine *engine) {
 static osp_status commit(osp_engine *engine) {
     trace_close(&engine->trace);
     TRY(trace_open(&engine->trace, engine->pager.count));
-    TRY(pager_commit(&engine->pager, engine->training.accumulation_steps > 1));
+    if (engine->ranks) {
+        TRY(ranks_commit(engine));
+    } else {
+        plan_machine machine;
+        TRY(pager_survey(&engine->pager, &machine));
+        TRY(pager_commit(&engine->pager, &machine, engine->training.accumulation_steps > 1));
+    }
     log_placement(engine);
     return OSP_OK;
 }
@@ -139,7 +189,15 @@ static osp_status report(osp_engine *engine, osp_statistics *statistics) {
         .wait_seconds = workers->wait_seconds,
         .io = workers->io ? workers->io->name : "none",
         .instruction_set = workers->kernels->name,
+        .transport = "none",
     };
+    const ranks *others = engine->ranks;
+    if (others && others->fabric) {
+        statistics->sent_in_node_bytes = others->sent_bytes[GROUP_NODE];
+        statistics->sent_off_node_bytes = others->sent_bytes[GROUP_ACROSS];
+        statistics->wait_seconds += others->worker.wait_seconds;
+        statistics->transport = others->fabric->name;
+    }
     for (osp_tier tier = 0; tier < OSP_TIER_COUNT; tier++)
         statistics->tiers[tier] = engine->pager.store.usage[tier];
     return OSP_OK;

@@ -1,12 +1,14 @@
 /* The engine behind the public API. */
 #pragma once
 
-#include "src/collectives.h"
+#include "src/parameter.h"
 #include "src/scaler.h"
 #include "src/trace.h"
 #include "swap/pager.h"
 
 #include <sys/types.h>
+
+typedef struct ranks ranks;
 
 struct osp_engine {
     pid_t process;
@@ -15,7 +17,11 @@ struct osp_engine {
 
     osp_training training;
     scaler scaler;
-    const collectives *ranks;
+    rank_settings rank_settings;
+    int rank_count;
+    ranks *ranks;          /* NULL with one rank */
+    parameter *parameters; /* by id */
+    size_t parameter_capacity;
     pager pager;
     trace trace;
     uint64_t applied_steps, skipped_steps, prefetched_leases, demand_leases;
@@ -47,7 +53,15 @@ osp_status engine_leave(osp_engine *engine, osp_status status);
             return FAIL(OSP_ERROR_INPUT, "the argument `%s` is NULL", #pointer);                   \
     } while (0)
 
+/* Gives this rank's shard. */
 osp_status engine_find(osp_engine *engine, osp_tensor id, tensor **found);
+
+bool engine_has_gradient(const osp_engine *engine, const tensor *t);
+
+/* ---- scheduler.c: this rank's own tensors ---- */
+
+osp_status scheduler_lease(osp_engine *engine, const osp_tensor *ids, size_t count, void *stream);
+osp_status scheduler_release(osp_engine *engine, const osp_tensor *ids, size_t count, void *stream);
 
 /* Fetches ahead along the trace, as far as the window allows. */
 osp_status scheduler_prefetch(osp_engine *engine);

@@ -1,6 +1,6 @@
 sources += files(
-  'collectives_one_rank.c',
   'engine.c',
+  'leases.c',
   'scaler.c',
   'scheduler.c',
   'step.c',
@@ -8,3 +8,4 @@ sources += files(
   'trace.c',
 )
 subdir('config')
+subdir('ranks')

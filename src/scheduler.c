@@ -3,9 +3,6 @@
 
 #include "swap/ordering.h"
 
-#include <inttypes.h>
-#include <stdlib.h>
-
 /* Bounds the work of one prefetch pass where tensors are small. */
 enum {
     MOST_AHEAD = 96
@@ -82,17 +79,7 @@ static osp_status await_leases(osp_engine *engine, const osp_tensor *ids, size_t
     return order_caller_after_compute(tiers->device, tiers->store.event, stream);
 }
 
-static osp_status check_ids(osp_engine *engine, const osp_tensor *tensors, size_t count) {
-    if (count > 0)
-        REQUIRE(tensors);
-    tensor *t;
-    for (size_t i = 0; i < count; i++)
-        TRY(engine_find(engine, tensors[i], &t));
-    return OSP_OK;
-}
-
-static osp_status take_leases(osp_engine *engine, const osp_tensor *ids, size_t count,
-                              void *stream) {
+osp_status scheduler_lease(osp_engine *engine, const osp_tensor *ids, size_t count, void *stream) {
     pager *tiers = &engine->pager;
     for (size_t i = 0; i < count; i++) {
         tensor *t = tiers->tensors[ids[i]];
@@ -117,61 +104,9 @@ static osp_status take_leases(osp_engine *engine, const osp_tensor *ids, size_t 
     return status;
 }
 
-static osp_status acquire(osp_engine *engine, const osp_tensor *ids, size_t count, void *stream,
-                          const void **weights) {
-    REQUIRE(weights);
-    TRY(check_ids(engine, ids, count));
-    TRY(take_leases(engine, ids, count, stream));
-    for (size_t i = 0; i < count; i++)
-        weights[i] = fetched_weights(engine->pager.tensors[ids[i]]);
-    return OSP_OK;
-}
-
-static osp_status release(osp_engine *engine, const osp_tensor *ids, size_t count, void *stream) {
-    pager *tiers = &engine->pager;
-    TRY(check_ids(engine, ids, count));
-    for (size_t i = 0; i < count; i++) {
-        tensor *t = tiers->tensors[ids[i]];
-        if (t->leases == 0) {
-            while (i-- > 0)
-                tiers->tensors[ids[i]]->leases++;
-            return FAIL(OSP_ERROR_INPUT, "%s is not leased", t->role.name);
-        }
-        t->leases--;
-    }
-    TRY(order_compute_after_caller(tiers->device, tiers->store.event, stream));
+osp_status scheduler_release(osp_engine *engine, const osp_tensor *ids, size_t count,
+                             void *stream) {
+    unlease(engine, ids, count);
+    TRY(order_compute_after_caller(engine->pager.device, engine->pager.store.event, stream));
     return scheduler_prefetch(engine);
-}
-
-osp_status osp_acquire(osp_engine *engine, const osp_tensor *tensors, size_t count, void *stream,
-                       const void **weights) {
-    ENGINE_CALL(engine, AFTER_COMMIT, acquire(engine, tensors, count, stream, weights));
-}
-
-osp_status osp_release(osp_engine *engine, const osp_tensor *tensors, size_t count, void *stream) {
-    ENGINE_CALL(engine, AFTER_COMMIT, release(engine, tensors, count, stream));
-}
-
-static osp_status on_unit(osp_engine *engine, uint32_t unit, void *stream,
-                          osp_status (*action)(osp_engine *, const osp_tensor *, size_t, void *)) {
-    pager *tiers = &engine->pager;
-    osp_tensor *members = malloc((tiers->count + 1) * sizeof *members);
-    if (!members)
-        return FAIL_NO_MEMORY();
-    size_t count = 0;
-    for (size_t i = 0; i < tiers->count && unit != 0; i++)
-        if (tiers->tensors[i] && tiers->tensors[i]->role.unit == unit)
-            members[count++] = (osp_tensor)i;
-    osp_status status = count > 0 ? action(engine, members, count, stream)
-                                  : FAIL(OSP_ERROR_INPUT, "no tensor is in unit %" PRIu32, unit);
-    free(members);
-    return status;
-}
-
-osp_status osp_unit_enter(osp_engine *engine, uint32_t unit, void *stream) {
-    ENGINE_CALL(engine, AFTER_COMMIT, on_unit(engine, unit, stream, take_leases));
-}
-
-osp_status osp_unit_leave(osp_engine *engine, uint32_t unit, void *stream) {
-    ENGINE_CALL(engine, AFTER_COMMIT, on_unit(engine, unit, stream, release));
 }

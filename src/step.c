@@ -1,5 +1,5 @@
 /* Gradients in, and the decision that a step makes of them. */
-#include "src/engine.h"
+#include "src/ranks/ranks.h"
 
 #include "base/log.h"
 #include "swap/ordering.h"
@@ -8,21 +8,22 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
 
 static osp_status add_gradient(osp_engine *engine, osp_tensor id, const void *gradient,
                                void *stream) {
     tensor *t;
     TRY(engine_find(engine, id, &t));
-    if (t->elements > 0)
+    bool empty = engine->parameters[id].elements == 0;
+    if (!empty)
         REQUIRE(gradient);
     if (t->dtype == OSP_BYTES)
         return FAIL(OSP_ERROR_INPUT, "%s is opaque bytes, which cannot be trained", t->role.name);
     device *dev = engine->pager.device;
-    if (t->elements > 0 && dev->ops->holds && !dev->ops->holds(dev, gradient))
+    if (!empty && dev->ops->holds && !dev->ops->holds(dev, gradient))
         return FAIL(OSP_ERROR_INPUT, "the gradient of %s is not in the memory of the engine's GPU",
                     t->role.name);
-    return gradient_add(&engine->pager, t, gradient, stream);
+    return engine->ranks ? ranks_gradient_add(engine, id, gradient, stream)
+                         : gradient_add(&engine->pager, t, gradient, stream);
 }
 
 osp_status osp_grad_add(osp_engine *engine, osp_tensor id, const void *gradient, void *stream) {
@@ -32,6 +33,8 @@ osp_status osp_grad_add(osp_engine *engine, osp_tensor id, const void *gradient,
 static osp_status clear_gradient(osp_engine *engine, osp_tensor id) {
     tensor *t;
     TRY(engine_find(engine, id, &t));
+    if (engine->ranks)
+        TRY(ranks_gradient_clear(engine, id));
     t->has_gradient = false;
     return OSP_OK;
 }
@@ -58,10 +61,10 @@ static osp_status check_step(const osp_engine *engine, const osp_adam *groups, s
     }
     for (size_t i = 0; i < engine->pager.count; i++) {
         const tensor *t = engine->pager.tensors[i];
-        if (t && t->leases > 0)
+        if (t && engine->parameters[i].leases > 0)
             return FAIL(OSP_ERROR_INPUT, "%s is still leased, so a step cannot change it",
                         t->role.name);
-        if (t && t->has_gradient && count > 0 && t->role.group >= count)
+        if (t && engine_has_gradient(engine, t) && count > 0 && t->role.group >= count)
             return FAIL(OSP_ERROR_INPUT, "%s is in group %" PRIu32 ", but the step has %zu groups",
                         t->role.name, t->role.group, count);
     }
@@ -69,18 +72,12 @@ static osp_status check_step(const osp_engine *engine, const osp_adam *groups, s
 }
 
 static osp_status global_norm(osp_engine *engine, double *norm) {
-    const collectives *ranks = engine->ranks;
-    double mine;
-    TRY(gradient_sum_squares(&engine->pager, &mine));
-    double *all = malloc((size_t)ranks->size * sizeof *all), sum = 0;
-    if (!all)
-        return FAIL_NO_MEMORY();
-    osp_status status = ranks->all_gather(ranks, &mine, all, sizeof mine);
-    for (int rank = 0; rank < ranks->size && status == OSP_OK; rank++)
-        sum += all[rank];
-    free(all);
+    double sum;
+    TRY(gradient_sum_squares(&engine->pager, &sum));
+    if (engine->ranks)
+        TRY(team_sum(&engine->ranks->team, &sum));
     *norm = sqrt(sum) / engine->scaler.scale;
-    return status;
+    return OSP_OK;
 }
 
 static osp_status skip(osp_engine *engine) {
@@ -128,12 +125,15 @@ static osp_status apply(osp_engine *engine, const osp_adam *groups, size_t count
     }
     engine->applied_steps++;
     TRY(scaler_update(&engine->scaler, false));
-    return start_updates(engine);
+    TRY(start_updates(engine));
+    return engine->ranks ? ranks_end_step(engine) : OSP_OK;
 }
 
 static osp_status step(osp_engine *engine, const osp_adam *groups, size_t count,
                        osp_step_result *result) {
     TRY(check_step(engine, groups, count));
+    if (engine->ranks)
+        TRY(ranks_begin_step(engine, groups, count));
     TRY(pager_settle_all(&engine->pager));
     double norm;
     TRY(global_norm(engine, &norm));
@@ -158,11 +158,18 @@ osp_status osp_step(osp_engine *engine, const osp_adam *groups, size_t group_cou
     ENGINE_CALL(engine, AFTER_COMMIT, step_in_default_modes(engine, groups, group_count, result));
 }
 
-static osp_status wait_for_all(pager *tiers) {
+static osp_status wait_for_all(osp_engine *engine) {
+    pager *tiers = &engine->pager;
+    if (engine->ranks)
+        TRY(ranks_settle(engine));
     TRY(pager_settle_all(tiers));
     return order_host_after(tiers->device, tiers->store.event, tiers->device->compute_stream);
 }
 
 osp_status osp_wait(osp_engine *engine) {
-    ENGINE_CALL(engine, ANY_PHASE, wait_for_all(&engine->pager));
+    ENGINE_CALL(engine, ANY_PHASE, wait_for_all(engine));
+}
+
+osp_status osp_sync(osp_engine *engine) {
+    ENGINE_CALL(engine, ANY_PHASE, engine->ranks ? ranks_sync(engine) : OSP_OK);
 }

@@ -17,10 +17,6 @@ typedef struct {
     char *values;
 } span;
 
-static size_t value_bytes(const tensor *t, osp_part part) {
-    return part == OSP_WEIGHTS ? dtype_bytes(t->dtype) : sizeof(float);
-}
-
 static span span_in(const access_job *a, uint64_t grain) {
     const access_request *r = a->request;
     uint64_t start = grain * GRAIN_ELEMENTS, first = size_max(start, r->first);

@@ -34,10 +34,16 @@ typedef struct {
     osp_status (*upload)(device *self, void *to, const void *from, size_t bytes);
     osp_status (*download)(device *self, void *to, const void *from, size_t bytes);
 
-    /* Queued on the compute stream. All pointers in the tasks are to device memory. */
-    osp_status (*copy)(device *self, void *to, const void *from, size_t bytes);
+    /* All pointers in these are to device memory. Without a stream, it is the compute stream. */
+    osp_status (*copy)(device *self, void *stream, void *to, const void *from, size_t bytes);
+    osp_status (*combine)(device *self, void *stream, const combine_task *task);
     osp_status (*accumulate)(device *self, const accumulate_task *task);
     osp_status (*adam)(device *self, const adam_task *task);
+
+    /* For NCCL, so only a GPU has them. Between `enter` and `leave` it is the thread's device. */
+    osp_status (*enter)(device *self);
+    void (*leave)(device *self);
+    osp_status (*is_idle)(device *self, void *stream, bool *idle);
 } device_ops;
 
 struct device {
@@ -46,6 +52,8 @@ struct device {
     int numa_node;        /* -1 if it has none */
     size_t granule_bytes; /* an allocation this large, or half as large, takes whole granules */
     void *upload_stream, *download_stream, *compute_stream;
+    void *exchange_stream; /* for transfers between ranks */
+    char address[32];      /* on the PCI bus; empty if it has none */
 };
 
 /* The CPU as the device, with its memory on `numa_node`. */

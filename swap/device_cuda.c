@@ -18,7 +18,7 @@ typedef struct {
     CUdevice handle;
     CUcontext context;
     CUmodule module;
-    CUfunction adam, accumulate;
+    CUfunction adam, accumulate, combine;
 } cuda_device;
 
 static cuda_device *cuda_of(device *base) {
@@ -124,29 +124,52 @@ static osp_status cuda_download(device *self, void *to, const void *from, size_t
     return CUDA(self, cuMemcpyDtoHAsync, to, (CUdeviceptr)from, bytes, self->download_stream);
 }
 
-static osp_status cuda_copy(device *self, void *to, const void *from, size_t bytes) {
-    return CUDA(self, cuMemcpyDtoDAsync, (CUdeviceptr)to, (CUdeviceptr)from, bytes,
-                self->compute_stream);
+static osp_status cuda_copy(device *self, void *stream, void *to, const void *from, size_t bytes) {
+    return CUDA(self, cuMemcpyDtoDAsync, (CUdeviceptr)to, (CUdeviceptr)from, bytes, stream);
 }
 
 /* The driver copies the task before it returns. */
-static osp_status launch(device *self, CUfunction kernel, uint64_t blocks, const void *task) {
+static osp_status launch(device *self, void *stream, CUfunction kernel, uint64_t blocks,
+                         const void *task) {
     void *arguments[] = {(void *)task};
     return CUDA(self, cuLaunchKernel, kernel, (unsigned)blocks, 1, 1, BLOCK_ELEMENTS, 1, 1, 0,
-                self->compute_stream, arguments, NULL);
+                stream, arguments, NULL);
+}
+
+static osp_status cuda_combine(device *self, void *stream, const combine_task *task) {
+    return launch(self, stream, cuda_of(self)->combine, task->elements / BLOCK_ELEMENTS, task);
 }
 
 static osp_status cuda_accumulate(device *self, const accumulate_task *task) {
-    return launch(self, cuda_of(self)->accumulate, grain_count(task->elements), task);
+    return launch(self, self->compute_stream, cuda_of(self)->accumulate,
+                  grain_count(task->elements), task);
 }
 
 static osp_status cuda_adam(device *self, const adam_task *task) {
-    return launch(self, cuda_of(self)->adam, divide_up(task->elements, CUDA_ADAM_TILE), task);
+    return launch(self, self->compute_stream, cuda_of(self)->adam,
+                  divide_up(task->elements, CUDA_ADAM_TILE), task);
+}
+
+static osp_status cuda_enter(device *base) {
+    cuda_device *self = cuda_of(base);
+    return cuda_check(&self->driver, self->driver.cuCtxPushCurrent(self->context),
+                      "cuCtxPushCurrent");
+}
+
+static void cuda_leave(device *self) {
+    pop_context(cuda_of(self), CUDA_SUCCESS);
+}
+
+static osp_status cuda_is_idle(device *self, void *stream, bool *idle) {
+    CUresult result = IN_CONTEXT(cuda_of(self), cuStreamQuery, stream);
+    *idle = result != CUDA_ERROR_NOT_READY;
+    return *idle ? cuda_check(&cuda_of(self)->driver, result, "cuStreamQuery") : OSP_OK;
 }
 
 static void cuda_close(device *base) {
     cuda_device *self = cuda_of(base);
-    void *streams[] = {base->upload_stream, base->download_stream, base->compute_stream};
+    void *streams[] = {base->upload_stream, base->download_stream, base->compute_stream,
+                       base->exchange_stream};
     for (size_t i = 0; i < LENGTH(streams); i++)
         if (streams[i])
             (void)IN_CONTEXT(self, cuStreamDestroy, streams[i]);
@@ -173,8 +196,12 @@ static const device_ops cuda_ops = {
     .upload = cuda_upload,
     .download = cuda_download,
     .copy = cuda_copy,
+    .combine = cuda_combine,
     .accumulate = cuda_accumulate,
     .adam = cuda_adam,
+    .enter = cuda_enter,
+    .leave = cuda_leave,
+    .is_idle = cuda_is_idle,
 };
 
 static osp_status create_stream(device *self, void **stream) {
@@ -188,6 +215,7 @@ static osp_status create_stream(device *self, void **stream) {
 static osp_status load_kernels(cuda_device *self) {
     TRY(CUDA(&self->base, cuModuleLoadData, &self->module, cuda_kernels_image));
     TRY(CUDA(&self->base, cuModuleGetFunction, &self->adam, self->module, "overspill_adam"));
+    TRY(CUDA(&self->base, cuModuleGetFunction, &self->combine, self->module, "overspill_combine"));
     return CUDA(&self->base, cuModuleGetFunction, &self->accumulate, self->module,
                 "overspill_accumulate");
 }
@@ -200,9 +228,9 @@ static osp_status start(cuda_device *self) {
         return FAIL(OSP_ERROR_DEVICE, "there is no GPU %d: %s", self->index, osp_last_error());
     TRY(cuda_check(driver, driver->cuDevicePrimaryCtxRetain(&self->context, self->handle),
                    "cuDevicePrimaryCtxRetain"));
-    char address[32];
-    if (driver->cuDeviceGetPCIBusId(address, sizeof address, self->handle) == CUDA_SUCCESS)
-        base->numa_node = machine_node_of_pci(address);
+    if (driver->cuDeviceGetPCIBusId(base->address, sizeof base->address, self->handle) ==
+        CUDA_SUCCESS)
+        base->numa_node = machine_node_of_pci(base->address);
     if (load_kernels(self) != OSP_OK)
         return FAIL(OSP_ERROR_DEVICE,
                     "the kernels, built with CUDA %d.%d, do not load on GPU %d (a V100 needs a "
@@ -210,6 +238,7 @@ static osp_status start(cuda_device *self) {
                     CUDA_VERSION / 1000, CUDA_VERSION % 1000 / 10, self->index, osp_last_error());
     TRY(create_stream(base, &base->upload_stream));
     TRY(create_stream(base, &base->download_stream));
+    TRY(create_stream(base, &base->exchange_stream));
     return create_stream(base, &base->compute_stream);
 }
 

@@ -46,17 +46,30 @@ static void host_unpin(device *self, void *memory, size_t bytes) {
     munlock(memory, bytes);
 }
 
-static osp_status host_copy(device *self, void *to, const void *from, size_t bytes) {
-    (void)self;
+static osp_status host_copy(device *self, void *stream, void *to, const void *from, size_t bytes) {
+    (void)self, (void)stream;
     memcpy(to, from, bytes);
     return OSP_OK;
 }
 
-static osp_status host_accumulate(device *self, const accumulate_task *task) {
-    /* The caller's thread may flush denormals to zero, as the workers do not. */
+/* The caller's thread may flush denormals to zero, as the workers do not. */
+static fenv_t enter_default_arithmetic(void) {
     fenv_t callers;
     fegetenv(&callers);
     fesetenv(FE_DFL_ENV);
+    return callers;
+}
+
+static osp_status host_combine(device *self, void *stream, const combine_task *task) {
+    (void)stream;
+    fenv_t callers = enter_default_arithmetic();
+    ((host_device *)self)->kernels->combine(task);
+    fesetenv(&callers);
+    return OSP_OK;
+}
+
+static osp_status host_accumulate(device *self, const accumulate_task *task) {
+    fenv_t callers = enter_default_arithmetic();
     ((host_device *)self)->kernels->accumulate(task);
     fesetenv(&callers);
     return OSP_OK;
@@ -70,6 +83,7 @@ static const device_ops host_ops = {
     .pin = host_pin,
     .unpin = host_unpin,
     .copy = host_copy,
+    .combine = host_combine,
     .accumulate = host_accumulate,
 };
 

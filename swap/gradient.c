@@ -79,8 +79,9 @@ static osp_status send_through_outbox(pager *self, tensor *t, const char *gradie
         p->squares = self->squares + t->first_square;
         p->work.run = deliver_task;
         p->work.context = p;
-        TRY(self->device->ops->copy(self->device, p->contents.ram.memory,
-                                    gradient + first * element_bytes, p->contents.bytes));
+        TRY(self->device->ops->copy(self->device, self->device->compute_stream,
+                                    p->contents.ram.memory, gradient + first * element_bytes,
+                                    p->contents.bytes));
         TRY(lanes_submit(&self->lanes, &p->work, 0, chunk_count(&self->lanes, elements),
                          JOB_URGENT));
     }

@@ -259,7 +259,7 @@ static osp_status wait_for(lanes *self, job *work, bool interruptible) {
     double start = clock_seconds(), polled = start;
     osp_status status = OSP_OK;
     pthread_mutex_lock(&self->lock);
-    if (work && work->queue) {
+    if (work && work->queue && !self->in_order) {
         dequeue(work);
         work->queue = &self->queues[JOB_URGENT];
         TAILQ_INSERT_HEAD(work->queue, work, link);

@@ -58,6 +58,7 @@ struct lanes {
     uint64_t block_bytes;
     machine_site site;
     osp_options options;
+    bool in_order; /* a job that is waited for does not jump the queue */
 
     lane_shape shape;
     lane *members;

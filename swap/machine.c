@@ -79,6 +79,21 @@ uint64_t machine_available_bytes(void) {
     return available;
 }
 
+machine_identity machine_identify(void) {
+    machine_identity self = {0};
+    char host[64] = {0}, space[48] = {0};
+    gethostname(host, sizeof host - 1);
+    if (readlink("/proc/self/ns/net", space, sizeof space - 1) < 0)
+        space[0] = '\0';
+    snprintf(self.network, sizeof self.network, "%s %s", host, space);
+    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+    if (!file || !fgets(self.boot, sizeof self.boot, file))
+        memcpy(self.boot, host, sizeof self.boot - 1);
+    if (file)
+        fclose(file);
+    return self;
+}
+
 int machine_node_of_pci(const char *address) {
     char folder[128];
     snprintf(folder, sizeof folder, "/sys/bus/pci/devices/%s", address);

@@ -7,6 +7,13 @@
 /* RAM that can be taken now without swapping or passing a cgroup's limit. */
 uint64_t machine_available_bytes(void);
 
+/* Text that is the same for processes that share RAM, and for those that share a network stack. */
+typedef struct {
+    char boot[40], network[128];
+} machine_identity;
+
+machine_identity machine_identify(void);
+
 /* The NUMA node of a PCI device such as "0000:3B:00.0", or -1. */
 int machine_node_of_pci(const char *address);
 

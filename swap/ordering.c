@@ -41,6 +41,14 @@ osp_status order_set_gate(device *dev, void **gate) {
     return dev->ops->record(dev, *gate, dev->compute_stream);
 }
 
+osp_status order_set_exchange_gate(device *dev, void *gate) {
+    return dev->ops->record(dev, gate, dev->exchange_stream);
+}
+
+osp_status order_exchange_after(device *dev, void *gate) {
+    return dev->is_host ? OSP_OK : dev->ops->stream_wait(dev, dev->exchange_stream, gate);
+}
+
 osp_status order_upload(device *dev, void *gate, void *to, const void *from, size_t bytes) {
     TRY(dev->ops->stream_wait(dev, dev->upload_stream, gate));
     return dev->ops->upload(dev, to, from, bytes);

@@ -5,8 +5,14 @@
 #include "swap/outbox.h"
 #include "swap/window.h"
 
+/* How many ranks, this one included, use the same RAM, cores and device. 0 counts as 1. */
+typedef struct {
+    uint32_t memory, cores, device;
+} sharers;
+
 typedef struct {
     swap_settings settings;
+    sharers sharers;
     device *device;
     store store;
     lanes lanes;
@@ -42,8 +48,11 @@ osp_status pager_drop(pager *self, tensor *t);
 
 /* ---- placement.c ---- */
 
+/* This rank's share of the machine, with what it holds already counted as available. */
+osp_status pager_survey(pager *self, plan_machine *machine);
+
 /* `sums` says that gradients will be accumulated. */
-osp_status pager_commit(pager *self, bool sums);
+osp_status pager_commit(pager *self, const plan_machine *machine, bool sums);
 
 /* Give a tensor what the plan has not, in the lowest tier allowed. */
 osp_status provide_weights(pager *self, tensor *t);
@@ -108,5 +117,9 @@ typedef struct {
     bool write;
     double loss_scale;
 } access_request;
+
+static inline size_t value_bytes(const tensor *t, osp_part part) {
+    return part == OSP_WEIGHTS ? dtype_bytes(t->dtype) : sizeof(float);
+}
 
 osp_status pager_access(pager *self, tensor *t, const access_request *request);

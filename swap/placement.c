@@ -4,19 +4,20 @@
 
 #include <stdlib.h>
 
-static osp_status survey(pager *self, plan_machine *machine) {
+osp_status pager_survey(pager *self, plan_machine *machine) {
     device *dev = self->device;
     uint64_t on_host = self->store.usage[OSP_TIER_HOST].held_bytes;
     uint64_t on_device = self->store.usage[OSP_TIER_DEVICE].held_bytes;
     *machine = (plan_machine){
-        .host_available_bytes =
-            machine_available_bytes() + on_host + (dev->is_host ? on_device : 0),
+        .host_available_bytes = machine_available_bytes() / size_max(1, self->sharers.memory) +
+                                on_host + (dev->is_host ? on_device : 0),
         .page_bytes = host_page_bytes(),
         .granule_bytes = dev->granule_bytes,
         .device_is_host = dev->is_host,
-        .cores = self->lanes.site.cores,
+        .cores = self->lanes.site.cores / (uint32_t)size_max(1, self->sharers.cores),
     };
     TRY(dev->ops->available(dev, &machine->device_available_bytes));
+    machine->device_available_bytes /= size_max(1, self->sharers.device);
     machine->device_available_bytes += on_device + (dev->is_host ? on_host : 0);
     return OSP_OK;
 }
@@ -26,7 +27,7 @@ static osp_status start_early_lanes(pager *self) {
     if (self->lanes.members)
         return OSP_OK;
     plan_machine machine;
-    TRY(survey(self, &machine));
+    TRY(pager_survey(self, &machine));
     store *memory = &self->store;
     uint64_t *limit = &memory->limit_bytes[OSP_TIER_HOST];
     *limit = size_min(*limit, machine.host_available_bytes);
@@ -166,9 +167,7 @@ static osp_status carry_out(pager *self, const plan_tensor *homes, const plan *m
     return create_buffers(self, made);
 }
 
-osp_status pager_commit(pager *self, bool sums) {
-    plan_machine machine;
-    TRY(survey(self, &machine));
+osp_status pager_commit(pager *self, const plan_machine *machine, bool sums) {
     plan_tensor *homes = calloc(self->count + 1, sizeof *homes);
     if (!homes)
         return FAIL_NO_MEMORY();
@@ -182,7 +181,7 @@ osp_status pager_commit(pager *self, bool sums) {
     }
     self->sums = sums;
     plan made;
-    osp_status status = plan_make(&self->settings, &machine, sums, homes, self->count, &made);
+    osp_status status = plan_make(&self->settings, machine, sums, homes, self->count, &made);
     if (status == OSP_OK)
         status = carry_out(self, homes, &made);
     free(homes);

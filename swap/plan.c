@@ -272,7 +272,7 @@ static osp_status plan_device(planner *p, uint64_t grains, uint64_t *used_bytes)
     if (!machine->device_is_host)
         made->squares_bytes = cost(p, OSP_TIER_DEVICE, grains * sizeof(double));
     uint64_t least = homed_bytes(p, OSP_TIER_DEVICE) + made->window_bytes + made->outbox_bytes +
-                     made->squares_bytes;
+                     made->squares_bytes + machine->reserved_device_bytes;
     TRY(check_fit(OSP_TIER_DEVICE, least, settings->device_bytes, machine->device_available_bytes));
 
     /* By default half of what is left over stays free, for activations. */
@@ -306,7 +306,8 @@ static osp_status plan_device(planner *p, uint64_t grains, uint64_t *used_bytes)
 
 static osp_status plan_host(planner *p, uint64_t available) {
     const swap_settings *settings = p->settings;
-    uint64_t homed = homed_bytes(p, OSP_TIER_HOST) + p->plan->bookkeeping_bytes;
+    uint64_t homed = homed_bytes(p, OSP_TIER_HOST) + p->plan->bookkeeping_bytes +
+                     p->machine->reserved_host_bytes;
     uint64_t least = homed + staging_bytes(p->machine, plan_lanes(settings, p->machine, 0));
     TRY(check_fit(OSP_TIER_HOST, least, settings->host_bytes, available));
 

@@ -27,6 +27,7 @@ typedef struct {
     uint64_t page_bytes, granule_bytes;
     bool device_is_host;
     uint32_t cores;
+    uint64_t reserved_device_bytes, reserved_host_bytes; /* of the budgets, for the pager's user */
 } plan_machine;
 
 /* The workers. Each lane has scratch for one chunk, and at most `threads` compute at once. */

@@ -41,6 +41,7 @@ typedef enum {
     OSP_ERROR_CORRUPT,     /* bytes read back differ from the bytes written */
     OSP_ERROR_DEVICE,      /* the GPU or its driver failed */
     OSP_ERROR_DIVERGED,    /* fp16 gradients overflow even at min_loss_scale */
+    OSP_ERROR_RANKS,       /* another rank failed, vanished or disagrees with this one */
     OSP_INTERRUPTED,       /* osp_options.interrupted ended a wait; the call may be repeated */
 } osp_status;
 
@@ -85,6 +86,7 @@ typedef struct {
     double gradient_clipping; /* 0 is off */
     bool auto_cast;           /* fp16.auto_cast: cast the model's inputs to fp16 */
     bool drop_last;           /* dataloader_drop_last */
+    bool quantized_weights;   /* leases give rounded weights, and only osp_read exact ones */
     bool has_optimizer;       /* if not, `adam` holds the defaults */
     osp_adam adam;
 } osp_training;
@@ -96,8 +98,43 @@ OSP_API osp_status osp_config_parse(const char *text, osp_config **config);
 OSP_API osp_status osp_config_load(const char *path, osp_config **config);
 OSP_API void osp_config_free(osp_config *config);
 
-/* Valid for as long as `config` is. */
-OSP_API const osp_training *osp_config_training(const osp_config *config);
+/* The settings for a job of `ranks` ranks. Fails if train_batch_size does not suit that many. */
+OSP_API osp_status osp_config_training(const osp_config *config, int ranks, osp_training *training);
+
+/* ---- Ranks ----
+ *
+ * With a communicator, each rank holds, pages and updates one shard of every tensor, and gradients
+ * are averaged over the ranks. All ranks must add the same tensors in the same order, and make the
+ * same calls to osp_open, osp_write, osp_commit and osp_step. In between, each may lease, read and
+ * add gradients to any tensors in any order: what one rank needs, the others serve from inside
+ * their own calls. A failure on one rank ends the engine on all. */
+
+typedef struct osp_communicator osp_communicator;
+
+/* Blocking collectives on host memory. Each returns NULL, or the cause of its failure. */
+struct osp_communicator {
+    int rank, size;
+    void *context;
+    /* Ranks with the same number share a node; 0 lets the engine find out. */
+    int node;
+    /* Otherwise the parts made by `split` are used from two threads at once, to overlap. */
+    bool one_thread;
+
+    /* Makes a communicator of the ranks whose entry in `colors` equals this rank's, in rank order.
+     * Its calls must fail, not wait, after `timeout_s`. */
+    const char *(*split)(void *context, const int *colors, double timeout_s,
+                         osp_communicator *part);
+    /* In place: rank r's share is at buffer + r * bytes. */
+    const char *(*all_gather)(void *context, void *buffer, size_t bytes);
+    /* The share at send + r * bytes goes to rank r, and rank r's comes to receive + r * bytes. */
+    const char *(*all_to_all)(void *context, const void *send, void *receive, size_t bytes);
+    const char *(*broadcast)(void *context, void *buffer, size_t bytes, int root);
+    void (*close)(void *context);
+};
+
+/* A communicator over `*mpi_comm`, an MPI_Comm. With NULL it is over MPI_COMM_WORLD, and MPI is
+ * started, and ended at exit, if the program has not started it. Close it when done. */
+OSP_API osp_status osp_mpi_communicator(const void *mpi_comm, osp_communicator *communicator);
 
 /* ---- Engine ---- */
 
@@ -112,6 +149,8 @@ typedef enum {
 typedef struct {
     osp_device_kind device;
     int device_index;
+    /* NULL for one rank. Used only during osp_open. Between GPUs, tensors go by NCCL. */
+    const osp_communicator *communicator;
     /* Polled on the calling thread during long waits; true ends the call with OSP_INTERRUPTED. */
     bool (*interrupted)(void *context);
     void *context;
@@ -162,7 +201,7 @@ typedef enum {
 
 /* Copy `count` elements, starting at element `first`, to or from the caller's host memory. Where a
  * write changes a weight, its master takes the new value; other masters keep their precision. A
- * leased tensor's weights cannot be written. */
+ * leased tensor's weights cannot be written. Of several ranks' values, rank 0's are written. */
 OSP_API osp_status osp_read(osp_engine *engine, osp_tensor tensor, osp_part part, uint64_t first,
                             uint64_t count, void *values);
 OSP_API osp_status osp_write(osp_engine *engine, osp_tensor tensor, osp_part part, uint64_t first,
@@ -207,6 +246,11 @@ typedef struct {
 OSP_API osp_status osp_step(osp_engine *engine, const osp_adam *groups, size_t group_count,
                             osp_step_result *result);
 
+/* Serves the other ranks until each has reached an osp_sync or a call that all ranks make. Call it
+ * before waiting for them by other means, such as MPI_Allreduce: after a backward pass, and at
+ * stage 3 after a forward pass too. With one rank it does nothing. */
+OSP_API osp_status osp_sync(osp_engine *engine);
+
 /* Finishes all background work. Needed only to time a step or to learn of a failure early. */
 OSP_API osp_status osp_wait(osp_engine *engine);
 
@@ -237,12 +281,14 @@ typedef struct {
     osp_tier_usage tiers[OSP_TIER_COUNT];
     uint64_t disk_read_bytes, disk_written_bytes;
     uint64_t uploaded_bytes, downloaded_bytes;
+    uint64_t sent_in_node_bytes, sent_off_node_bytes; /* weights and gradients, by this rank */
     uint64_t applied_steps, skipped_steps;
     uint64_t prefetched_leases; /* paged tensors that were in the window, or on their way */
     uint64_t demand_leases;     /* and those that had to be fetched when asked for */
     double wait_seconds;        /* callers' time blocked on transfers and updates */
     const char *io;             /* "uring" or "threads"; "none" with no nvme_path in use */
     const char *instruction_set;
+    const char *transport; /* of tensors between ranks: "host", "nccl" or "none" */
 } osp_statistics;
 
 OSP_API osp_status osp_stats(osp_engine *engine, osp_statistics *statistics);

@@ -1,8 +1,16 @@
 """Train PyTorch models larger than device memory, from DeepSpeed's JSON."""
 
 from . import _core, utils, zero
+from ._distributed import add_config_arguments, init_distributed
 from ._engine import Engine
-from ._errors import BudgetError, InputError, OverspillError, StorageError, UnsupportedError
+from ._errors import (
+    BudgetError,
+    InputError,
+    OverspillError,
+    RankError,
+    StorageError,
+    UnsupportedError,
+)
 from ._initialize import initialize
 
 __version__ = _core.version()
@@ -12,8 +20,11 @@ __all__ = [
     "Engine",
     "InputError",
     "OverspillError",
+    "RankError",
     "StorageError",
     "UnsupportedError",
+    "add_config_arguments",
+    "init_distributed",
     "initialize",
     "utils",
     "zero",

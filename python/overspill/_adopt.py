@@ -9,7 +9,7 @@ from . import _core
 from ._config import DTYPE_CODES, Config
 from ._errors import InputError, UnsupportedError
 from ._paged import PagedTensor, is_whole, page_in_place
-from ._store import Slot, Store
+from ._store import Slot, Store, default_device
 
 
 def can_page(parameter: Tensor) -> bool:
@@ -54,6 +54,23 @@ def _check(parameters: dict[str, nn.Parameter]) -> None:
             )
 
 
+def _device_for(parameters: list[nn.Parameter], config: Config) -> torch.device:
+    """A model on a GPU stays there. One on the CPU goes to this rank's GPU, if it has one."""
+    default = default_device()
+    places = {p.device for p in parameters if p.device.type != "cpu"}
+    if len(places) > 1 or any(place.type != "cuda" for place in places):
+        raise UnsupportedError(
+            f"the model is on {', '.join(sorted(map(str, places)))}, but an engine uses one NVIDIA "
+            "GPU or the CPU: build the model on the CPU, and start one rank for each GPU"
+        )
+    if config.ranks > 1 and places - {default}:
+        raise InputError(
+            f"the model is on {places.pop()}, but this rank's GPU is {default}: leave the model on "
+            "the CPU, and initialize moves it"
+        )
+    return places.pop() if places else default
+
+
 def _store_for(parameters: list[nn.Parameter], config: Config) -> Store:
     """The store that zero.Init filled, if the config suits it, or else a new one."""
     for store in {p._source.slot.store for p in parameters if isinstance(p, PagedTensor)}:
@@ -62,8 +79,38 @@ def _store_for(parameters: list[nn.Parameter], config: Config) -> Store:
                 _core.configure(store.handle, config.handle)
             except InputError:
                 continue
+            store.config = config
             return store
-    return Store(config)
+    return Store(config, _device_for(parameters, config))
+
+
+def _join_ranks(model: nn.Module, store: Store) -> None:
+    for buffer in model.buffers():
+        first = buffer.detach().contiguous()
+        torch.distributed.broadcast(first.view(-1).view(torch.uint8), 0)
+        buffer.detach().copy_(first)
+    if store.config.stage == 3:
+        model.register_forward_pre_hook(_enter_forward)
+        model.register_forward_hook(_leave_forward, always_call=True)
+
+
+def _stores_of(model: nn.Module) -> list[Store]:
+    """Looked up, not bound into the hooks, so that a copy of the model takes no engine along."""
+    first = next(model.parameters(), None)
+    return [first._source.slot.store] if isinstance(first, PagedTensor) else []
+
+
+def _enter_forward(model: nn.Module, inputs: object) -> None:
+    for store in _stores_of(model):
+        store.forward_depth += 1
+
+
+def _leave_forward(model: nn.Module, inputs: object, output: object) -> None:
+    for store in _stores_of(model):
+        store.forward_depth -= 1
+        # No output means that the pass raised an exception.
+        if store.forward_depth == 0 and output is not None:
+            store.sync()
 
 
 def adopt(model: nn.Module, groups: dict[Tensor, int], config: Config) -> Store:
@@ -101,4 +148,6 @@ def adopt(model: nn.Module, groups: dict[Tensor, int], config: Config) -> Store:
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(store.device))
+    if config.ranks > 1:
+        _join_ranks(model, store)
     return store

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from . import _core
+from ._distributed import world_size
 from ._errors import InputError, logger
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
@@ -49,6 +50,7 @@ class Config:
         finally:
             logger.removeFilter(self._is_news)
         _in_use.add(self)
+        self.ranks = world_size()
         (
             dtype_code,
             self.stage,
@@ -57,9 +59,10 @@ class Config:
             self.gradient_clipping,
             self.auto_cast,
             self.drop_last,
+            self.quantized_weights,
             self.has_optimizer,
             self.adam,
-        ) = _core.config_training(self.handle)
+        ) = _core.config_training(self.handle, self.ranks)
         self.dtype = next(dtype for dtype, code in DTYPE_CODES.items() if code == dtype_code)
 
     def _is_news(self, record: logging.LogRecord) -> bool:

@@ -1,5 +1,7 @@
 """The model wrapper that `initialize` returns, with DeepSpeed's loop methods."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -8,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from . import _core
 from ._config import Config
+from ._distributed import local_rank, rank
 from ._errors import InputError, UnsupportedError
 from ._optimizer import PagedAdam
 from ._paged import PagedTensor, plain
@@ -30,7 +33,7 @@ class Engine(nn.Module):
         self.optimizer = optimizer
         self.lr_scheduler = lr_scheduler
         self.device = store.device
-        self.global_rank = self.local_rank = 0
+        self.global_rank, self.local_rank, self.world_size = rank(), local_rank(), config.ranks
         self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
         self._store, self._config = store, config
         self._forced_boundary: bool | None = None
@@ -49,7 +52,20 @@ class Engine(nn.Module):
             args, kwargs = tree_map_only(
                 Tensor, lambda x: x.half() if x.is_floating_point() else x, (args, kwargs)
             )
-        return self.module(*args, **kwargs)
+        with self._explaining_memory():
+            return self.module(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _explaining_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            held_gib = self.stats()["device"]["held_bytes"] / 2**30
+            error.args = (
+                f"{error} Overspill holds {held_gib:.2f} GiB of this GPU: set a lower "
+                "overspill.device_memory in the config to leave more for activations.",
+            )
+            raise
 
     def _trainer(self) -> PagedAdam:
         if self.optimizer is None:
@@ -71,7 +87,13 @@ class Engine(nn.Module):
         self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> Tensor:
         """Returns the loss divided by the accumulation steps, unless `scale_wrt_gas` is false."""
-        self.scale(loss, scale_wrt_gas).backward(retain_graph=retain_graph)
+        self._store.backward_is_ours = True
+        try:
+            with self._explaining_memory():
+                self.scale(loss, scale_wrt_gas).backward(retain_graph=retain_graph)
+        finally:
+            self._store.backward_is_ours = False
+        self._store.sync()
         return loss / self._config.accumulation_steps if scale_wrt_gas else loss
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
@@ -156,7 +178,7 @@ class Engine(nn.Module):
         return self._config.accumulation_steps
 
     def train_batch_size(self) -> int:
-        return self._config.micro_batch_size * self._config.accumulation_steps
+        return self._config.micro_batch_size * self._config.accumulation_steps * self.world_size
 
     def gradient_clipping(self) -> float:
         return self._config.gradient_clipping

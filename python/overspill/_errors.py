@@ -27,12 +27,17 @@ class StorageError(OverspillError, OSError):
     """A file could not be made, read or written, or gave back other bytes than it was given."""
 
 
+class RankError(OverspillError):
+    """Another rank failed, vanished or disagrees with this one."""
+
+
 _BY_STATUS: dict[int, type[OverspillError]] = {
     _core.ERROR_INPUT: InputError,
     _core.ERROR_UNSUPPORTED: UnsupportedError,
     _core.ERROR_BUDGET: BudgetError,
     _core.ERROR_IO: StorageError,
     _core.ERROR_CORRUPT: StorageError,
+    _core.ERROR_RANKS: RankError,
 }
 
 

@@ -3,10 +3,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from ._adopt import adopt
 from ._config import Config, ConfigSource
+from ._distributed import init_distributed, local_rank, world_size
 from ._engine import Engine
 from ._errors import InputError, UnsupportedError
 from ._optimizer import PagedAdam
@@ -16,6 +17,20 @@ def _make_optimizer(given: Any, parameters: Any, config: Config) -> PagedAdam | 
     if given is None:
         return PagedAdam.from_config(parameters, config) if config.has_optimizer else None
     return PagedAdam.from_torch(given(parameters) if callable(given) else given)
+
+
+def _make_loader(data: Dataset[Any], collate: Any, config: Config) -> DataLoader[Any]:
+    """An iterable data set must divide itself among the ranks."""
+    indexed = not isinstance(data, IterableDataset)
+    sampler: Any = DistributedSampler(data) if indexed and config.ranks > 1 else None
+    return DataLoader(
+        data,
+        config.micro_batch_size,
+        shuffle=indexed and sampler is None,
+        sampler=sampler,
+        collate_fn=collate,
+        drop_last=config.drop_last,
+    )
 
 
 def initialize(
@@ -46,6 +61,10 @@ def initialize(
     source = next((source for source in sources if source is not None), None)
     if source is None:
         raise InputError("initialize needs a config: a dict, or the path of a JSON file")
+    if world_size() > 1 or dist_init_required:
+        init_distributed(distributed_port=distributed_port)
+    if hasattr(args, "local_rank"):
+        args.local_rank = local_rank()
     parsed = Config(source)
 
     parameters = model.parameters() if model_parameters is None else model_parameters
@@ -54,13 +73,7 @@ def initialize(
         lr_scheduler = lr_scheduler(adam)
     loader = None
     if training_data is not None:
-        loader = DataLoader(
-            training_data,
-            parsed.micro_batch_size,
-            shuffle=not isinstance(training_data, IterableDataset),
-            collate_fn=collate_fn,
-            drop_last=parsed.drop_last,
-        )
+        loader = _make_loader(training_data, collate_fn, parsed)
 
     store = adopt(model, adam.group_numbers() if adam else {}, parsed)
     if adam:

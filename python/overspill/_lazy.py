@@ -187,10 +187,11 @@ def _compute(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     edited = {view._source for view in _lazy_in(targets)}
 
     store = next(iter(views)).slot.store
+    may_lease = store.may_lease()
     arrays: dict[Source, _Array] = {}
     leased: list[Source] = []
     for source, its_views in views.items():
-        leasable = source.part == _core.WEIGHTS and source.slot.store is store and store.committed
+        leasable = source.part == _core.WEIGHTS and source.slot.store is store and may_lease
         if source.kept is not None:
             arrays[source] = _Array(source.kept)
         elif leasable and source not in edited:

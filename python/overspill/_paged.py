@@ -177,3 +177,4 @@ def take_gradient(parameter: Tensor) -> None:
     _autograd_grad.__set__(parameter, None)
     gradient = plain(gradient).detach().to_dense().to(slot.dtype).contiguous()
     _core.grad_add(*slot.key, gradient.data_ptr(), slot.store.stream())
+    slot.store.sync_after_backward()

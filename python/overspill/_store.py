@@ -1,7 +1,10 @@
 """A C engine and its tensors, in PyTorch's terms."""
 
+import atexit
+import contextlib
 import ctypes
-import os
+import gc
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,41 +13,62 @@ from torch.utils.dlpack import from_dlpack
 
 from . import _core
 from ._config import DTYPE_CODES, Config
-from ._errors import UnsupportedError
-
-# The variables in which torchrun, mpirun and srun give the number of ranks.
-_RANK_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+from ._distributed import communicator, local_gpu
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 _TRIM_EVERY_BYTES = 16 * 2**20
 
 
-def _refuse_many_ranks() -> None:
-    counts = [os.environ.get(name, "1") for name in _RANK_COUNTS]
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        counts = [str(torch.distributed.get_world_size())]
-    for count in counts:
-        if count.isdigit() and int(count) > 1:
-            raise UnsupportedError(
-                f"this job has {count} ranks, but Overspill trains in one process only: "
-                "each rank would train a model of its own"
-            )
+_open_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
+
+
+@atexit.register
+def _finish_transfers() -> None:
+    """Other ranks count on them, and they may need an interpreter that still runs."""
+    for store in _open_stores:
+        if store.config.ranks > 1:
+            with contextlib.suppress(RuntimeError):
+                _core.wait(store.handle)
+
+
+def default_device() -> torch.device:
+    return local_gpu() if torch.cuda.is_available() else torch.device("cpu")
 
 
 class Store:
-    def __init__(self, config: Config) -> None:
-        _refuse_many_ranks()
+    def __init__(self, config: Config, device: torch.device) -> None:
         self.config = config  # while it lives, its warnings are not repeated
-        self.device = torch.device("cpu")
-        self._place = (_core.DEVICE_CPU, 0)
-        self.handle = _core.open(config.handle, *self._place)
+        self.device = device
+        self._on_gpu = device.type == "cuda"
+        self._place = (_core.DEVICE_CUDA, device.index) if self._on_gpu else (_core.DEVICE_CPU, 0)
+        self.handle = _core.open(config.handle, *self._place, communicator())
+        _open_stores.add(self)
+        self.forward_depth = 0
+        self.backward_is_ours = False
+        self._synced_backward = -1
         self.committed = False
         self._untrimmed_bytes = 0
         # Finalizers only note these: they may run in the middle of another call on the engine.
         self.abandoned: list[int] = []
 
     def stream(self) -> int:
-        return 0
+        return torch.cuda.current_stream(self.device).cuda_stream if self._on_gpu else 0
+
+    def may_lease(self) -> bool:
+        """Quantised weights are for the passes only. Whatever else looks must see exact ones."""
+        if not self.config.quantized_weights:
+            return self.committed
+        return self.committed and (self.forward_depth > 0 or torch._C._current_graph_task_id() >= 0)
+
+    def sync(self) -> None:
+        """Serves the other ranks' passes, before the script can wait for them in its own way."""
+        _core.sync(self.handle)
+
+    def sync_after_backward(self) -> None:
+        task = torch._C._current_graph_task_id()
+        if self.config.ranks > 1 and not self.backward_is_ours and task != self._synced_backward:
+            self._synced_backward = task
+            torch.autograd.Variable._execution_engine.queue_callback(self.sync)
 
     def borrow(self, address: int, size_bytes: int) -> torch.Tensor:
         """Leased memory as a tensor of bytes, which must not outlive the lease."""
@@ -65,6 +89,10 @@ class Store:
             _core.tensor_drop(self.handle, self.abandoned.pop())
 
     def commit(self) -> None:
+        if self.config.ranks > 1:
+            gc.collect()  # all ranks must have dropped the same tensors
+        if self._on_gpu:
+            torch.cuda.empty_cache()  # the plan sees only memory that PyTorch has given back
         self.drop_abandoned()
         _core.commit(self.handle)
         self.committed = True

@@ -10,7 +10,7 @@ from ._adopt import can_page
 from ._config import Config, ConfigSource
 from ._errors import InputError
 from ._paged import page_in_place
-from ._store import Slot, Store
+from ._store import Slot, Store, default_device
 
 
 class Init(ContextDecorator):
@@ -48,7 +48,7 @@ class Init(ContextDecorator):
         if not can_page(parameter):
             return
         if self._store is None or self._store.committed:
-            self._store = Store(self._config)
+            self._store = Store(self._config, default_device())
         dtype = self._config.dtype_for(parameter)
         if self._dtype and parameter.is_floating_point():
             dtype = self._dtype

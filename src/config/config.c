@@ -135,7 +135,3 @@ void osp_config_free(osp_config *config) {
     swap_settings_free(&config->swap);
     free(config);
 }
-
-const osp_training *osp_config_training(const osp_config *config) {
-    return &config->training;
-}

@@ -15,23 +15,59 @@ static bool flag_or(const setting *given, bool fallback) {
     return number_or(given, fallback) != 0;
 }
 
-static osp_status settle_batch(const setting *given, osp_training *training) {
-    int64_t total = (int64_t)given[SLOT_TOTAL_BATCH].number;
-    int64_t micro = (int64_t)given[SLOT_MICRO_BATCH].number;
-    int64_t steps = (int64_t)given[SLOT_ACCUMULATION].number;
+static void note_idle(config_draft *draft, const char *path, int stage, int first_stage) {
+    phrase_list(&draft->idle, phrase_format("%s does nothing at stage %d (it needs stage %d)", path,
+                                            stage, first_stage)
+                                  .text);
+}
+
+osp_status osp_config_training(const osp_config *config, int ranks, osp_training *training) {
+    if (!config || !training || ranks < 1)
+        return FAIL(OSP_ERROR_INPUT, "osp_config_training was given NULL, or no ranks");
+    int64_t total = config->total_batch_size, each = total / ranks;
+    int64_t micro = config->training.micro_batch_size, steps = config->training.accumulation_steps;
     if (!steps)
-        steps = micro && total > micro ? total / micro : 1;
+        steps = micro && each > micro ? each / micro : 1;
     if (!micro)
-        micro = total > steps ? total / steps : 1;
-    if (total && total != micro * steps)
+        micro = each > steps ? each / steps : 1;
+    if (total && (total % ranks != 0 || each != micro * steps))
         return FAIL(OSP_ERROR_INPUT,
                     "train_batch_size is %" PRId64 ", but train_micro_batch_size_per_gpu (%" PRId64
-                    ") x gradient_accumulation_steps (%" PRId64 ") x ranks (1) is %" PRId64
+                    ") x gradient_accumulation_steps (%" PRId64 ") x ranks (%d) is %.0f"
                     "; make them agree, or remove train_batch_size",
-                    total, micro, steps, micro * steps);
+                    total, micro, steps, ranks, (double)(micro * steps) * ranks);
+    *training = config->training;
     training->micro_batch_size = micro;
     training->accumulation_steps = steps;
+    training->quantized_weights =
+        ranks > 1 && (config->ranks.quantized_weights || config->ranks.quantized_frozen_weights);
     return OSP_OK;
+}
+
+/* The number of ranks is not known yet, so this refuses only what suits none. */
+static osp_status settle_batch(const setting *given, osp_config *config) {
+    int64_t total = config->total_batch_size = (int64_t)given[SLOT_TOTAL_BATCH].number;
+    int64_t micro = config->training.micro_batch_size = (int64_t)given[SLOT_MICRO_BATCH].number;
+    int64_t steps = config->training.accumulation_steps = (int64_t)given[SLOT_ACCUMULATION].number;
+    if (total % ((micro ? micro : 1) * (steps ? steps : 1)) == 0)
+        return OSP_OK;
+    return osp_config_training(config, 1, &(osp_training){0});
+}
+
+static void settle_ranks(config_draft *draft, int stage, rank_settings *ranks) {
+    const setting *given = draft->settings;
+    *ranks =
+        (rank_settings){.secondary_ranks = 1, .timeout_s = number_or(&given[SLOT_TIMEOUT], 1800)};
+    if (stage == 3) {
+        ranks->secondary_ranks = (int)fmax(1, given[SLOT_SECONDARY_RANKS].number);
+        ranks->quantized_weights = flag_or(&given[SLOT_QUANTIZED_WEIGHTS], false);
+        ranks->quantized_frozen_weights = flag_or(&given[SLOT_QUANTIZED_FROZEN], false);
+        ranks->quantized_gradients = flag_or(&given[SLOT_QUANTIZED_GRADIENTS], false);
+        return;
+    }
+    for (key_slot slot = SLOT_SECONDARY_RANKS; slot <= SLOT_QUANTIZED_GRADIENTS; slot++)
+        if (given[slot].number > (slot == SLOT_SECONDARY_RANKS))
+            note_idle(draft, given[slot].key->path, stage, 3);
 }
 
 osp_status adam_check(const osp_adam *adam, const char *owner) {
@@ -133,10 +169,7 @@ static osp_status settle_offload(config_draft *draft, const offload_keys *keys, 
         return FAIL(OSP_ERROR_INPUT, "%s is true, but %s.device is %s; remove the former",
                     old->key->path, keys->section, value_show(device->json).text);
     if (lowest != OSP_TIER_DEVICE && stage < keys->first_stage) {
-        phrase_list(&draft->idle,
-                    phrase_format("%s does nothing at stage %d (it needs stage %d)",
-                                  on_cpu ? old->key->path : keys->section, stage, keys->first_stage)
-                        .text);
+        note_idle(draft, on_cpu ? old->key->path : keys->section, stage, keys->first_stage);
         return OSP_OK;
     }
     offload->floor = lowest;
@@ -165,7 +198,8 @@ osp_status rules_apply(config_draft *draft, osp_config *config) {
     training->stage = (int)number_or(&given[SLOT_STAGE], 0);
     training->gradient_clipping = fmax(number_or(&given[SLOT_CLIPPING], 1), 0);
     training->drop_last = flag_or(&given[SLOT_DROP_LAST], false);
-    TRY(settle_batch(given, training));
+    TRY(settle_batch(given, config));
+    settle_ranks(draft, training->stage, &config->ranks);
     TRY(settle_optimizer(given, training));
     TRY(settle_dtype(given, training));
     TRY(settle_scaler(given, training->dtype == OSP_FP16, &config->scaler));

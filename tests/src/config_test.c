@@ -66,6 +66,12 @@ static void expect_no_warning(const char *text) {
 
 /* ---- Text ---- */
 
+static osp_training for_ranks(const osp_config *config, int ranks) {
+    osp_training training;
+    cr_assert_eq(osp_config_training(config, ranks, &training), OSP_OK, "%s", osp_last_error());
+    return training;
+}
+
 Test(config, reads_comments_trailing_commas_bom_and_crlf) {
     const osp_config *config = accepted("\xEF\xBB\xBF{ // \"one\r\n"
                                         "# two }\r\n"
@@ -84,7 +90,7 @@ Test(config, reads_strings_as_numbers_and_flags_in_any_case) {
         "bf16" : {"enabled" : "TRUE"},
         "zero_optimization" : {"stage" : 3.0, "offload_param" : {"device" : "CPU"}}
     }));
-    cr_expect_eq(config->training.micro_batch_size, 16);
+    cr_expect_eq(for_ranks(config, 1).micro_batch_size, 16);
     cr_expect_eq(config->training.gradient_clipping, 0.5);
     cr_expect_eq(config->training.dtype, OSP_BF16);
     cr_expect_eq(config->swap.weights.floor, OSP_TIER_HOST);
@@ -165,7 +171,7 @@ static osp_status load_bytes(const char *bytes, size_t count) {
 Test(config, loads_a_file) {
     const char *text = JSON({"train_batch_size" : 6});
     cr_assert_eq(load_bytes(text, strlen(text)), OSP_OK);
-    cr_expect_eq(osp_config_training(latest)->micro_batch_size, 6);
+    cr_expect_eq(for_ranks(latest, 1).micro_batch_size, 6);
 }
 
 Test(config, utf16_and_binary_files_are_named_as_such) {
@@ -201,8 +207,8 @@ Test(config, negative_clipping_is_off) {
 }
 
 static void expect_batch(const char *text, int64_t micro, int64_t steps) {
-    const osp_training *training = &accepted(text)->training;
-    cr_expect(training->micro_batch_size == micro && training->accumulation_steps == steps, "%s",
+    osp_training training = for_ranks(accepted(text), 1);
+    cr_expect(training.micro_batch_size == micro && training.accumulation_steps == steps, "%s",
               text);
 }
 
@@ -213,6 +219,13 @@ Test(config, batch_keys_imply_each_other) {
     expect_batch(JSON({"gradient_accumulation_steps" : 8}), 1, 8);
     expect_batch(JSON({"train_batch_size" : 8, "gradient_accumulation_steps" : 2}), 4, 2);
     expect_batch(JSON({"train_batch_size" : 8, "train_micro_batch_size_per_gpu" : 2}), 2, 4);
+}
+
+Test(config, the_batch_is_shared_among_ranks) {
+    accepted(JSON({"train_batch_size" : 24, "train_micro_batch_size_per_gpu" : 2}));
+    cr_expect_eq(for_ranks(latest, 4).accumulation_steps, 3);
+    cr_expect_eq(osp_config_training(latest, 5, &(osp_training){0}), OSP_ERROR_INPUT);
+    cr_expect(strstr(osp_last_error(), "ranks (5)"), "%s", osp_last_error());
 }
 
 Test(config, batch_keys_must_agree) {
@@ -557,9 +570,9 @@ Test(config, real_configs_have_their_verdicts) {
         cr_assert_eq(osp_config_load(path, &latest), files[i].status, "%s", path);
         if (latest)
             snprintf(summary, sizeof summary, "%s %d %dx%d %s %s", dtypes[latest->training.dtype],
-                     latest->training.stage, (int)latest->training.micro_batch_size,
-                     (int)latest->training.accumulation_steps, tiers[latest->swap.weights.floor],
-                     tiers[latest->swap.optimizer.floor]);
+                     latest->training.stage, (int)for_ranks(latest, 1).micro_batch_size,
+                     (int)for_ranks(latest, 1).accumulation_steps,
+                     tiers[latest->swap.weights.floor], tiers[latest->swap.optimizer.floor]);
         expect_part(latest ? summary : osp_last_error(), files[i].verdict);
     }
 }

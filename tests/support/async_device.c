@@ -39,6 +39,7 @@ typedef struct job {
     bool is_callers, is_invalid;
     adam_task adam;
     accumulate_task accumulate;
+    combine_task combine;
 } job;
 
 struct lane {
@@ -350,8 +351,24 @@ static osp_status download(device *base, void *to, const void *from, size_t byte
     return copy_on(base, base->download_stream, to, from, bytes);
 }
 
-static osp_status copy(device *base, void *to, const void *from, size_t bytes) {
-    return copy_on(base, base->compute_stream, to, from, bytes);
+static osp_status copy(device *base, void *stream, void *to, const void *from, size_t bytes) {
+    return copy_on(base, stream, to, from, bytes);
+}
+
+static void run_combine(void *context) {
+    kernels_find(NULL)->combine(&((job *)context)->combine);
+}
+
+static osp_status combine(device *base, void *stream, const combine_task *task) {
+    TRY(admit(base));
+    async_device *self = enter(base);
+    job wanted = {.work = run_combine, .combine = *task};
+    uint64_t read = task->parts > 1 ? task->parts * task->elements : task->valid_elements;
+    if (task->parts > 0 && read > 0)
+        wanted.combine.in = use(self, &wanted, 0, task->in, wire_bytes(task->in_format, read));
+    wanted.combine.out =
+        use(self, &wanted, 1, task->out, wire_bytes(task->out_format, task->elements));
+    return leave(self, enqueue(stream, &wanted));
 }
 
 static void run_accumulate(void *context) {
@@ -426,6 +443,7 @@ static const device_ops operations = {
     .upload = upload,
     .download = download,
     .copy = copy,
+    .combine = combine,
     .accumulate = accumulate,
     .adam = adam,
 };
@@ -444,6 +462,7 @@ device *async_device_open(const async_device_options *options) {
     self->base.upload_stream = add_stream(self, IGNORE_UPLOAD_WAITS);
     self->base.download_stream = add_stream(self, IGNORE_DOWNLOAD_WAITS);
     self->base.compute_stream = add_stream(self, IGNORE_COMPUTE_WAITS);
+    self->base.exchange_stream = add_stream(self, IGNORE_EXCHANGE_WAITS);
     self->default_stream = add_stream(self, IGNORE_CALLER_WAITS);
     return &self->base;
 }

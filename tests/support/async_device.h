@@ -22,6 +22,7 @@ enum {
     IGNORE_COMPUTE_WAITS = 4,
     IGNORE_CALLER_WAITS = 8,
     IGNORE_HOST_WAITS = 16,
+    IGNORE_EXCHANGE_WAITS = 32,
 };
 
 typedef struct {

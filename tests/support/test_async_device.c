@@ -56,7 +56,7 @@ static bool relay_doubles(device *on, void *stream) {
     EXPECT_OK(hand_over(&run, on->upload_stream, stream));
     async_device_launch(on, stream, double_it, &run);
     EXPECT_OK(hand_over(&run, stream, on->compute_stream));
-    EXPECT_OK(on->ops->copy(on, copy, run.memory, 4));
+    EXPECT_OK(on->ops->copy(on, on->compute_stream, copy, run.memory, 4));
     EXPECT_OK(hand_over(&run, on->compute_stream, on->download_stream));
     EXPECT_OK(on->ops->download(on, &result, copy, 4));
     EXPECT_OK(on->ops->record(on, run.event, on->download_stream));
