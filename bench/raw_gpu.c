@@ -51,7 +51,7 @@ osp_status raw_gpu_rate(const raw_gpu *gpu, double *rate) {
     } else {
         /* One half is read and the other written, so here too each byte counts once. */
         size_t half = gpu->bytes / 512 * 256;
-        TRY(dev->ops->copy(dev, gpu->on_device + half, gpu->on_device, half));
+        TRY(dev->ops->copy(dev, stream, gpu->on_device + half, gpu->on_device, half));
     }
     TRY(order_host_after(dev, gpu->event, stream));
     *rate = (double)gpu->bytes / (clock_seconds() - start);

@@ -54,5 +54,5 @@ if nvcc.found()
       cuda_headers = import('fs').parent(file)
     endif
   endforeach
-  libraries += [declare_dependency(compile_args: '-isystem' + cuda_headers), dependency('dl')]
+  libraries += declare_dependency(compile_args: '-isystem' + cuda_headers)
 endif

@@ -6,7 +6,7 @@
 extern const kernel_set kernels_scalar, kernels_avx2, kernels_avx512;
 
 const kernel_set *kernels_available(size_t index) {
-    const kernel_set *sets[3];
+    const kernel_set *sets[3] = {0};
     size_t count = 0;
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&

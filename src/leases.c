@@ -58,27 +58,27 @@ osp_status osp_release(osp_engine *engine, const osp_tensor *tensors, size_t cou
     ENGINE_CALL(engine, AFTER_COMMIT, release(engine, tensors, count, stream));
 }
 
-static osp_status on_unit(osp_engine *engine, uint32_t unit, void *stream,
+static osp_status on_unit(osp_engine *engine, uint32_t unit_id, void *stream,
                           osp_status (*action)(osp_engine *, const osp_tensor *, size_t, void *)) {
     pager *tiers = &engine->pager;
     osp_tensor *members = malloc((tiers->count + 1) * sizeof *members);
     if (!members)
         return FAIL_NO_MEMORY();
     size_t count = 0;
-    for (size_t i = 0; i < tiers->count && unit != 0; i++)
+    for (size_t i = 0; i < tiers->count && unit_id != 0; i++)
         if (tiers->tensors[i] && !engine->parameters[i].dropped &&
-            tiers->tensors[i]->role.unit == unit)
+            tiers->tensors[i]->role.unit == unit_id)
             members[count++] = (osp_tensor)i;
     osp_status status = count > 0 ? action(engine, members, count, stream)
-                                  : FAIL(OSP_ERROR_INPUT, "no tensor is in unit %" PRIu32, unit);
+                                  : FAIL(OSP_ERROR_INPUT, "no tensor is in unit %" PRIu32, unit_id);
     free(members);
     return status;
 }
 
-osp_status osp_unit_enter(osp_engine *engine, uint32_t unit, void *stream) {
-    ENGINE_CALL(engine, AFTER_COMMIT, on_unit(engine, unit, stream, take_leases));
+osp_status osp_unit_enter(osp_engine *engine, uint32_t unit_id, void *stream) {
+    ENGINE_CALL(engine, AFTER_COMMIT, on_unit(engine, unit_id, stream, take_leases));
 }
 
-osp_status osp_unit_leave(osp_engine *engine, uint32_t unit, void *stream) {
-    ENGINE_CALL(engine, AFTER_COMMIT, on_unit(engine, unit, stream, release));
+osp_status osp_unit_leave(osp_engine *engine, uint32_t unit_id, void *stream) {
+    ENGINE_CALL(engine, AFTER_COMMIT, on_unit(engine, unit_id, stream, release));
 }

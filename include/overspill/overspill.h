@@ -223,8 +223,8 @@ OSP_API osp_status osp_release(osp_engine *engine, const osp_tensor *tensors, si
                                void *stream);
 
 /* Lease and release a whole unit, so that osp_acquire on its tensors neither waits nor fails. */
-OSP_API osp_status osp_unit_enter(osp_engine *engine, uint32_t unit, void *stream);
-OSP_API osp_status osp_unit_leave(osp_engine *engine, uint32_t unit, void *stream);
+OSP_API osp_status osp_unit_enter(osp_engine *engine, uint32_t unit_id, void *stream);
+OSP_API osp_status osp_unit_leave(osp_engine *engine, uint32_t unit_id, void *stream);
 
 /* Adds one backward pass's gradient: device memory in the tensor's dtype, of the loss times
  * osp_loss_scale. Passes are summed in fp32. The buffer may be reused, on `stream`, at once. */

@@ -220,6 +220,11 @@ CUresult cuStreamSynchronize(CUstream hStream) {
     return end(CUDA_SUCCESS);
 }
 
+/* Work runs only inside calls to the test device, so asking has to finish it. */
+CUresult cuStreamQuery(CUstream hStream) {
+    return cuStreamSynchronize(hStream);
+}
+
 CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned Flags) {
     BEGIN(dev, hStream);
     RULE(is_live(EVENT, hEvent) && Flags == 0);

@@ -81,7 +81,7 @@ template <typename Task, void (*kernel)(Task)> static mock_kernel entry(const ch
 #define KERNEL(name) entry<name##_task, overspill_##name>("overspill_" #name)
 
 const mock_kernel *mock_kernel_find(const char *name) {
-    static const mock_kernel kernels[] = {KERNEL(adam), KERNEL(accumulate)};
+    static const mock_kernel kernels[] = {KERNEL(adam), KERNEL(accumulate), KERNEL(combine)};
     for (const mock_kernel &kernel : kernels)
         if (strcmp(kernel.name, name) == 0)
             return &kernel;

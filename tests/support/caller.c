@@ -391,9 +391,9 @@ uint64_t least_budget(setup given, osp_tier tier) {
     EXPECT_OK(caller_open(&refused, &given));
     EXPECT_ERROR(osp_commit(refused.engine), OSP_ERROR_BUDGET, phrase);
     bool needed = strstr(osp_last_error(), budget_name(tier));
-    char *unit;
-    double size = strtod(strstr(osp_last_error(), phrase) + strlen(phrase), &unit);
-    size = ldexp(size, 10 * (int)(strcspn(prefixes, (char[]){*unit, 0}) % strlen(prefixes)));
+    char *suffix;
+    double size = strtod(strstr(osp_last_error(), phrase) + strlen(phrase), &suffix);
+    size = ldexp(size, 10 * (int)(strcspn(prefixes, (char[]){*suffix, 0}) % strlen(prefixes)));
     caller_close(&refused);
     return needed ? (uint64_t)ceil(size) : 1;
 }
