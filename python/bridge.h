@@ -6,5 +6,60 @@
 
 #include <overspill/overspill.h>
 
+typedef unsigned long long address;
+
+#define FUNCTION(name)                                                                             \
+    static PyObject *core_##name(PyObject *module __attribute__((unused)), PyObject *args)
+
+#define PARSE(...)                                                                                 \
+    if (!PyArg_ParseTuple(args, __VA_ARGS__))                                                      \
+    return NULL
+
+#define ENTRY(name)                                                                                \
+    { #name, core_##name, METH_VARARGS, NULL }
+
+/* Each file lists its own functions, and module.c adds the lists. */
+extern PyMethodDef bridge_functions[], config_functions[], communicator_functions[],
+    engine_functions[], tensor_functions[];
+
+/* ---- bridge.c ---- */
+
+/* Returns whether `status` is a success; if not, an exception is set. */
+bool succeeded(osp_status status);
+
+PyObject *none_if(bool success);
+
+/* Converts each item of a list into a new array, which the caller frees. */
+void *to_array(PyObject *list, size_t item_bytes, int (*convert)(PyObject *, void *),
+               size_t *count);
+
+/* ---- config.c ---- */
+
+int to_config(PyObject *capsule, void *config);
+
+/* ---- communicator.c ---- */
+
 /* A communicator that calls the methods of a Python object, and holds a reference to it. */
 bool communicator_from_object(PyObject *object, osp_communicator *made);
+
+/* ---- engine.c ---- */
+
+/* Guarded by the GIL. */
+typedef struct {
+    osp_engine *engine;
+    int calls; /* running without the GIL */
+} handle;
+
+int to_handle(PyObject *capsule, void *result);
+PyThreadState *begin_call(handle *self);
+bool end_call(handle *self, PyThreadState *thread, osp_status status);
+
+/* Parses the arguments that follow the engine. */
+#define PARSE_AFTER_ENGINE(format, ...)                                                            \
+    handle *self;                                                                                  \
+    PyThreadState *thread;                                                                         \
+    PARSE("O&" format, to_handle, &self, ##__VA_ARGS__)
+
+/* Is true if function(engine, ...) succeeded. */
+#define CALL(function, ...)                                                                        \
+    (thread = begin_call(self), end_call(self, thread, function(self->engine, ##__VA_ARGS__)))

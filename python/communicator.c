@@ -100,3 +100,35 @@ bool communicator_from_object(PyObject *object, osp_communicator *made) {
     Py_DECREF(rank);
     return true;
 }
+
+/* ---- MPI ---- */
+
+FUNCTION(mpi_communicator) {
+    static osp_communicator world; /* lasts as long as MPI does */
+    PARSE("");
+    PyThreadState *thread = PyEval_SaveThread();
+    osp_status status = world.context ? OSP_OK : osp_mpi_communicator(NULL, &world);
+    PyEval_RestoreThread(thread);
+    return succeeded(status) ? PyCapsule_New(&world, "osp_communicator", NULL) : NULL;
+}
+
+/* Returns rank 0's bytes. All ranks must give as many. */
+FUNCTION(broadcast) {
+    PyObject *capsule, *given;
+    PARSE("OS", &capsule, &given);
+    const osp_communicator *world = PyCapsule_GetPointer(capsule, "osp_communicator");
+    PyObject *copy = world ? PyByteArray_FromObject(given) : NULL;
+    const char *failure = copy ? world->broadcast(world->context, PyByteArray_AsString(copy),
+                                                  (size_t)PyByteArray_Size(copy), 0)
+                               : NULL;
+    if (!failure)
+        return copy;
+    Py_DECREF(copy);
+    return PyErr_Format(PyExc_RuntimeError, "%s", failure);
+}
+
+PyMethodDef communicator_functions[] = {
+    ENTRY(mpi_communicator),
+    ENTRY(broadcast),
+    {0},
+};

@@ -3,8 +3,12 @@ cc.has_header('dlpack/dlpack.h', required: true)
 
 python.extension_module(
   '_core',
+  'bridge.c',
   'communicator.c',
-  'core.c',
+  'config.c',
+  'engine.c',
+  'module.c',
+  'tensors.c',
   dependencies: core,
   limited_api: '3.10',
   subdir: 'overspill',
