@@ -25,20 +25,26 @@ FUNCTION(config_load) {
     return read_config(args, osp_config_load);
 }
 
+#define WHOLE(owner, field) #field, (long long)(owner).field
+#define REAL(owner, field) #field, (owner).field
+#define FLAG(owner, field) #field, PyBool_FromLong((owner).field)
+
+/* The fields of osp_training, by name. */
 FUNCTION(config_training) {
     osp_config *config;
     int ranks;
-    osp_training training, *t = &training;
+    osp_training t;
     PARSE("O&i", to_config, &config, &ranks);
-    if (!succeeded(osp_config_training(config, ranks, t)))
+    if (!succeeded(osp_config_training(config, ranks, &t)))
         return NULL;
-    const osp_adam *a = &t->adam;
-    return Py_BuildValue("iiLLdNNNN(dddddNN)", t->dtype, t->stage, (long long)t->micro_batch_size,
-                         (long long)t->accumulation_steps, t->gradient_clipping,
-                         PyBool_FromLong(t->auto_cast), PyBool_FromLong(t->drop_last),
-                         PyBool_FromLong(t->quantized_weights), PyBool_FromLong(t->has_optimizer),
-                         a->lr, a->beta1, a->beta2, a->eps, a->weight_decay,
-                         PyBool_FromLong(a->decoupled_decay), PyBool_FromLong(a->bias_correction));
+    PyObject *adam = Py_BuildValue("dddddNN", t.adam.lr, t.adam.beta1, t.adam.beta2, t.adam.eps,
+                                   t.adam.weight_decay, PyBool_FromLong(t.adam.decoupled_decay),
+                                   PyBool_FromLong(t.adam.bias_correction));
+    return Py_BuildValue("{sLsLsLsLsLsdsNsNsNsNsNsNsN}", WHOLE(t, dtype), WHOLE(t, stage),
+                         WHOLE(t, micro_batch_size), WHOLE(t, accumulation_steps),
+                         WHOLE(t, steps_per_print), REAL(t, gradient_clipping), FLAG(t, auto_cast),
+                         FLAG(t, drop_last), FLAG(t, quantized_weights), FLAG(t, cpu_checkpointing),
+                         FLAG(t, gather_16bit_weights), FLAG(t, has_optimizer), "adam", adam);
 }
 
 PyMethodDef config_functions[] = {

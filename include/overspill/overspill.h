@@ -83,11 +83,14 @@ typedef struct {
     int stage;
     int64_t micro_batch_size;
     int64_t accumulation_steps;
-    double gradient_clipping; /* 0 is off */
-    bool auto_cast;           /* fp16.auto_cast: cast the model's inputs to fp16 */
-    bool drop_last;           /* dataloader_drop_last */
-    bool quantized_weights;   /* leases give rounded weights, and only osp_read exact ones */
-    bool has_optimizer;       /* if not, `adam` holds the defaults */
+    double gradient_clipping;  /* 0 is off */
+    bool auto_cast;            /* fp16.auto_cast: cast the model's inputs to fp16 */
+    bool drop_last;            /* dataloader_drop_last */
+    bool quantized_weights;    /* leases give rounded weights, and only osp_read exact ones */
+    bool cpu_checkpointing;    /* page saved activations too */
+    bool gather_16bit_weights; /* stage3_gather_16bit_weights_on_model_save */
+    int64_t steps_per_print;   /* 0 is never */
+    bool has_optimizer;        /* if not, `adam` holds the defaults */
     osp_adam adam;
 } osp_training;
 

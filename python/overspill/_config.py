@@ -42,6 +42,21 @@ _in_use: "weakref.WeakSet[Config]" = weakref.WeakSet()
 
 
 class Config:
+    """Has the fields of osp_training."""
+
+    stage: int
+    micro_batch_size: int
+    accumulation_steps: int
+    steps_per_print: int
+    gradient_clipping: float
+    auto_cast: bool
+    drop_last: bool
+    quantized_weights: bool
+    cpu_checkpointing: bool
+    gather_16bit_weights: bool
+    has_optimizer: bool
+    adam: "_core.Adam"
+
     def __init__(self, source: ConfigSource) -> None:
         self._remarks: set[str] = set()
         logger.addFilter(self._is_news)
@@ -51,18 +66,9 @@ class Config:
             logger.removeFilter(self._is_news)
         _in_use.add(self)
         self.ranks = world_size()
-        (
-            dtype_code,
-            self.stage,
-            self.micro_batch_size,
-            self.accumulation_steps,
-            self.gradient_clipping,
-            self.auto_cast,
-            self.drop_last,
-            self.quantized_weights,
-            self.has_optimizer,
-            self.adam,
-        ) = _core.config_training(self.handle, self.ranks)
+        training = _core.config_training(self.handle, self.ranks)
+        dtype_code = training.pop("dtype")
+        vars(self).update(training)
         self.dtype = next(dtype for dtype, code in DTYPE_CODES.items() if code == dtype_code)
 
     def _is_news(self, record: logging.LogRecord) -> bool:

@@ -198,6 +198,10 @@ osp_status rules_apply(config_draft *draft, osp_config *config) {
     training->stage = (int)number_or(&given[SLOT_STAGE], 0);
     training->gradient_clipping = fmax(number_or(&given[SLOT_CLIPPING], 1), 0);
     training->drop_last = flag_or(&given[SLOT_DROP_LAST], false);
+    training->cpu_checkpointing = flag_or(&given[SLOT_CPU_CHECKPOINTING], false);
+    training->gather_16bit_weights = flag_or(&given[SLOT_GATHER_ON_SAVE], false);
+    double print_steps = given[SLOT_STEPS_PER_PRINT].number; /* Accelerate sets infinity */
+    training->steps_per_print = print_steps < 0x1p62 ? (int64_t)print_steps : 0;
     TRY(settle_batch(given, config));
     settle_ranks(draft, training->stage, &config->ranks);
     TRY(settle_optimizer(given, training));

@@ -103,8 +103,8 @@ static bool convert(const config_key *key, const cJSON *json, setting *result) {
         return cJSON_IsString(json) || is_folder_list(json);
     default: {
         double number = result->number = to_number(json, key->type == TYPE_SIZE);
-        return isfinite(number) && number >= key->least && number <= key->most &&
-               (key->type == TYPE_NUMBER || number == floor(number));
+        return number >= key->least && number <= key->most &&
+               (key->type == TYPE_NUMBER ? isfinite(number) : number == floor(number));
     }
     }
 }
@@ -114,6 +114,8 @@ static phrase expectation(const config_key *key) {
     case TYPE_FLAG:
         return phrase_format("true or false");
     case TYPE_INTEGER:
+        if (isinf(key->most))
+            return phrase_format("a whole number, %.0f or more", key->least);
         return phrase_format("a whole number from %.0f to %.0f", key->least, key->most);
     case TYPE_NUMBER:
         return isinf(key->least) ? phrase_format("a finite number")

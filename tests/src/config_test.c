@@ -451,8 +451,8 @@ Test(config, needless_keys_share_one_line) {
 }
 
 Test(config, reports_that_are_not_built_share_one_warning) {
-    accepted(JSON({"steps_per_print" : 10, "wandb" : {"enabled" : true}, "dump_state" : false}));
-    expect_part(logged[OSP_LOG_WARNING], ": steps_per_print, wandb\n");
+    accepted(JSON({"memory_breakdown" : 1, "wandb" : {"enabled" : true}, "dump_state" : false}));
+    expect_part(logged[OSP_LOG_WARNING], ": memory_breakdown, wandb\n");
 }
 
 Test(config, what_is_not_built_is_refused_by_name) {
