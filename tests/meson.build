@@ -4,6 +4,7 @@ subdir('kernels')
 subdir('aio')
 subdir('swap')
 subdir('src')
+subdir('ranks')
 subdir('cuda')
 
 test(

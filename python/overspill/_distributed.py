@@ -124,6 +124,8 @@ def init_distributed(
         world_size = _number(launcher.size) if launcher else 1
     if rank < 0:
         rank = _number(launcher.rank) if launcher and world_size > 1 else 0
+    if rank >= world_size:
+        raise InputError(f"this process is rank {rank} of {world_size}, but ranks count from 0")
     if dist_backend == "mpi" and launcher is not _MPIRUN:
         raise UnsupportedError('dist_backend="mpi" needs a job started by Open MPI\'s mpirun')
     if distributed_port:

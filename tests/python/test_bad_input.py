@@ -107,9 +107,14 @@ def test_bad_optimizers(refused, swap, error, message, optimizer):
     refused(error, message, config_for(swap), optimizer=optimizer)
 
 
-def test_many_ranks(swap, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(UnsupportedError, match="2 ranks"):
+@pytest.mark.parametrize(
+    ("size", "rank", "message"),
+    [("two", "0", "WORLD_SIZE is 'two'"), ("2", "", "RANK is ''"), ("2", "2", "rank 2 of 2")],
+)
+def test_a_launcher_s_bad_variables(swap, monkeypatch, size, rank, message):
+    monkeypatch.setenv("WORLD_SIZE", size)
+    monkeypatch.setenv("RANK", rank)
+    with pytest.raises(InputError, match=message):
         start(mlp(), config_for(swap))
 
 

@@ -72,7 +72,7 @@ osp_config *config_of(const setup *given) {
     print_if_set(json, "gradient_accumulation_steps", given->accumulation);
     if (given->fp16)
         fprintf(json, "\"fp16\": {\"enabled\": true, %s},", given->fp16);
-    fprintf(json, "\"zero_optimization\": {\"stage\": 3,");
+    fprintf(json, "\"zero_optimization\": {%s,", given->zero ? given->zero : "\"stage\": 3");
     /* With extra folders, the weights have a volume of their own. */
     print_offload(json, "param", given->weights, 1 + given->extra_folders / 2);
     print_offload(json, "optimizer", given->optimizer, 1 + given->extra_folders);
@@ -83,6 +83,7 @@ osp_config *config_of(const setup *given) {
     print_if_set(json, "host_memory", given->host_bytes);
     print_if_set(json, "device_memory", given->device_bytes);
     print_if_set(json, "threads", given->threads);
+    print_if_set(json, "timeout_s", given->timeout_s);
     fprintf(json, "}}");
     fclose(json);
     osp_config *config;
@@ -112,6 +113,8 @@ osp_status caller_open(caller *self, const setup *given) {
     *self = (caller){.given = *given};
     if (!given->net.tensors)
         self->given.net = SMALL_MODEL;
+    if (given->options.communicator)
+        self->tags = (uint64_t)given->options.communicator->rank << 32;
     TRY(open_engine(self));
     for (osp_tensor id = 0, added; id < self->given.net.count; id++) {
         const tensor_spec *spec = spec_of(self, id);

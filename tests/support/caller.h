@@ -50,6 +50,8 @@ typedef struct {
     model net;
     int accumulation;
     const char *fp16; /* the members of that section of the config */
+    const char *zero; /* likewise, of zero_optimization, in place of "stage": 3 */
+    uint32_t timeout_s;
 
     osp_tier weights, optimizer; /* floors */
     uint64_t host_bytes, device_bytes, block_bytes;
@@ -60,7 +62,7 @@ typedef struct {
     const io_backend *io;
     bool on_test_device;
     async_device_options device;
-    osp_options options;
+    osp_options options; /* with a communicator, each rank makes different gradients */
 } setup;
 
 typedef struct {

@@ -3,4 +3,4 @@ scratch_root = configuration_data()
 scratch_root.set_quoted('SCRATCH_ROOT', meson.current_build_dir())
 configure_file(output: 'scratch_root.h', configuration: scratch_root)
 
-test_sources += files('async_device.c', 'caller.c', 'faulty_io.c', 'sanitizers.c', 'scratch.c', 'test_async_device.c')
+test_sources += files('async_device.c', 'caller.c', 'faulty_io.c', 'sanitizers.c', 'scratch.c', 'test_async_device.c', 'thread_ranks.c')

@@ -1,0 +1,1 @@
+test_sources += files('job.c', 'test_bits.c')
