@@ -19,8 +19,8 @@ typedef struct {
     uint64_t offset;
     char *memory;
     size_t bytes;
-    const char *folder; /* for messages */
-    int64_t result;     /* bytes moved, or a negative errno */
+    const char *name; /* for messages */
+    int64_t result;   /* bytes moved, or a negative errno */
 } io_request;
 
 typedef struct io_backend io_backend;

@@ -1,1 +1,1 @@
-sources += files('backend_threads.c', 'backend_uring.c', 'queue.c', 'volume.c')
+sources += files('backend_threads.c', 'backend_uring.c', 'file.c', 'queue.c', 'volume.c')

@@ -84,8 +84,8 @@ static bool account(io_queue *queue, io_request *request) {
     if ((result > 0 || result == -EINTR || result == -EAGAIN) && ++queue->stalls < MAX_STALLS)
         return true;
     error_save(&queue->failure,
-               FAIL(OSP_ERROR_IO, "%s the swap file in %s failed: %s",
-                    request->direction == IO_READ ? "reading" : "writing", request->folder,
+               FAIL(OSP_ERROR_IO, "%s %s failed: %s",
+                    request->direction == IO_READ ? "reading" : "writing", request->name,
                     result < 0 ? strerror((int)-result) : "the transfer stopped short"));
     return false;
 }
@@ -98,24 +98,32 @@ static void collect_one(io_queue *queue) {
         queue->idle[queue->idle_count++] = request;
 }
 
-void io_queue_add(io_queue *queue, io_direction direction, const volume *disk, uint64_t offset,
-                  void *memory, size_t bytes) {
-    assert((offset | (uintptr_t)memory | bytes) % IO_ALIGNMENT == 0);
-    for (size_t done = 0; done < bytes && queue->failure.status == OSP_OK;) {
+void io_queue_add_at(io_queue *queue, io_direction direction, file_place place, void *memory) {
+    assert((place.offset | (uintptr_t)memory | place.bytes) % IO_ALIGNMENT == 0);
+    for (size_t done = 0; done < place.bytes && queue->failure.status == OSP_OK;) {
         while (queue->idle_count == 0)
             collect_one(queue);
-        volume_place place = volume_locate(disk, offset + done);
         io_request *request = queue->idle[--queue->idle_count];
         *request = (io_request){
             .direction = direction,
             .fd = place.fd,
-            .offset = place.offset,
+            .offset = place.offset + done,
             .memory = (char *)memory + done,
-            .bytes = size_min(size_min(bytes - done, place.bytes), queue->block_bytes),
-            .folder = place.folder,
+            .bytes = size_min(place.bytes - done, queue->block_bytes),
+            .name = place.name,
         };
         done += request->bytes;
         queue->backend->start(queue->state, request);
+    }
+}
+
+void io_queue_add(io_queue *queue, io_direction direction, const volume *disk, uint64_t offset,
+                  void *memory, size_t bytes) {
+    for (size_t done = 0; done < bytes;) {
+        file_place place = volume_locate(disk, offset + done);
+        place.bytes = size_min(place.bytes, bytes - done);
+        io_queue_add_at(queue, direction, place, (char *)memory + done);
+        done += place.bytes;
     }
 }
 

@@ -1,4 +1,4 @@
-/* A queue of transfers between memory and volumes. Each queue belongs to one thread. */
+/* A queue of transfers between memory and files. Each queue belongs to one thread. */
 #pragma once
 
 #include "aio/backend.h"
@@ -24,6 +24,7 @@ void io_queue_close(io_queue *queue);
 /* Adds a transfer, and waits only if the queue is full. io_queue_drain reports its result. */
 void io_queue_add(io_queue *queue, io_direction direction, const volume *disk, uint64_t offset,
                   void *memory, size_t bytes);
+void io_queue_add_at(io_queue *queue, io_direction direction, file_place place, void *memory);
 
 /* Waits until nothing is in flight, even after a failure, and returns the first failure. */
 osp_status io_queue_drain(io_queue *queue);

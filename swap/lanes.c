@@ -102,6 +102,13 @@ static void *lane_main(void *argument) {
     return NULL;
 }
 
+char *lane_take_scratch(lane *self, uint64_t bytes) {
+    char *taken = self->scratch + self->scratch_used;
+    self->scratch_used += round_up(bytes, IO_ALIGNMENT);
+    assert(self->scratch_used <= lane_scratch_bytes(self->all->shape));
+    return taken;
+}
+
 void lane_yield_core(lane *self) {
     if (!self->has_core)
         return;
@@ -146,12 +153,25 @@ void lanes_destroy(lanes *self) {
     pthread_mutex_destroy(&self->lock);
 }
 
+static osp_status provide_queue(lanes *self, lane *member) {
+    return member->io ? OSP_OK
+                      : io_queue_open(self->io, self->block_bytes, member->scratch,
+                                      lane_scratch_bytes(self->shape), &member->io);
+}
+
+osp_status lanes_provide_io(lanes *self, io_choice choice) {
+    if (!self->io)
+        TRY(io_choose(choice, &self->io));
+    for (uint32_t i = 0; i < self->started; i++)
+        TRY(provide_queue(self, &self->members[i]));
+    return OSP_OK;
+}
+
 static osp_status start_lane(lanes *self, lane *member, char *scratch) {
     *member = (lane){.all = self, .scratch = scratch};
     TRY(order_event_create(self->store->device, &member->event));
     if (self->io)
-        TRY(io_queue_open(self->io, self->block_bytes, scratch, lane_scratch_bytes(self->shape),
-                          &member->io));
+        TRY(provide_queue(self, member));
     /* Signals are the application's, so lanes begin with all of them blocked. */
     sigset_t all_signals, callers;
     sigfillset(&all_signals);

@@ -54,7 +54,7 @@ typedef enum {
 struct lanes {
     store *store;
     const kernel_set *kernels;
-    const io_backend *io; /* NULL with no disk */
+    const io_backend *io; /* NULL until there is a file */
     uint64_t block_bytes;
     machine_site site;
     osp_options options;
@@ -84,6 +84,8 @@ void lanes_init(lanes *self);
 void lanes_destroy(lanes *self);
 
 osp_status lanes_start(lanes *self, lane_shape shape);
+/* Gives I/O queues to idle lanes that began without, having no swap file. */
+osp_status lanes_provide_io(lanes *self, io_choice choice);
 /* Lets running tasks end, and abandons the rest. */
 void lanes_stop(lanes *self);
 
@@ -110,6 +112,9 @@ osp_status lanes_failure(lanes *self);
 void lanes_fail(lanes *self, osp_status status);
 
 /* ---- For tasks. Each begins with a core, and holds one only while it computes. ---- */
+
+/* Aligned for I/O, and the task's until it ends. */
+char *lane_take_scratch(lane *self, uint64_t bytes);
 
 void lane_yield_core(lane *self);
 void lane_claim_core(lane *self);

@@ -3,7 +3,6 @@
 #include "base/size.h"
 #include "swap/ordering.h"
 
-#include <assert.h>
 #include <inttypes.h>
 #include <string.h>
 
@@ -26,11 +25,8 @@ operand operand_of(lane *self, const plane *source, uint64_t first_grain, uint64
     run.staged = !run.memory;
     if (run.staged)
         run.memory = buffer;
-    if (!run.memory) {
-        run.memory = self->scratch + self->scratch_used;
-        self->scratch_used += round_up(run.bytes, IO_ALIGNMENT);
-        assert(self->scratch_used <= lane_scratch_bytes(self->all->shape));
-    }
+    if (!run.memory)
+        run.memory = lane_take_scratch(self, run.bytes);
     return run;
 }
 
@@ -114,12 +110,12 @@ osp_status operand_verify(const lane *self, const operand *run, uint64_t grain) 
     if (expected == 0) {
         memset(operand_grain(run, grain), 0, grain_size(run, grain));
     } else if (checksum_of(self, run, grain) != expected) {
-        volume_place place = volume_locate(source->disk->files, source->offset + start_of(run) +
-                                                                    grain * source->grain_bytes);
+        file_place place = volume_locate(source->disk->files, source->offset + start_of(run) +
+                                                                  grain * source->grain_bytes);
         return FAIL(OSP_ERROR_CORRUPT,
-                    "checksum mismatch near byte %" PRIu64 " of the swap file in %s: the drive or "
+                    "checksum mismatch near byte %" PRIu64 " of %s: the drive or "
                     "the memory returned other data than was written",
-                    place.offset, place.folder);
+                    place.offset, place.name);
     }
     return OSP_OK;
 }

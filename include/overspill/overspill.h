@@ -289,7 +289,7 @@ typedef struct {
     uint64_t prefetched_leases; /* paged tensors that were in the window, or on their way */
     uint64_t demand_leases;     /* and those that had to be fetched when asked for */
     double wait_seconds;        /* callers' time blocked on transfers and updates */
-    const char *io;             /* "uring" or "threads"; "none" with no nvme_path in use */
+    const char *io;             /* "uring" or "threads"; "none" until a file is used */
     const char *instruction_set;
     const char *transport; /* of tensors between ranks: "host", "nccl" or "none" */
 } osp_statistics;

@@ -52,8 +52,9 @@ typedef struct {
 } description;
 
 static const char *const place_names[] = {
-    [AT_COMMIT] = "commits its model",
-    [AT_STEP] = "takes a step",
+    [AT_COMMIT] = "commits its model",   [AT_STEP] = "takes a step",
+    [AT_SAVE] = "saves a checkpoint",    [AT_LOAD] = "loads a checkpoint",
+    [AT_EXPORT] = "exports its weights",
 };
 
 static description describe(const osp_engine *engine, const notice *n) {

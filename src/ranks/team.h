@@ -19,6 +19,9 @@ typedef enum {
     AT_WRITE,
     AT_COMMIT,
     AT_STEP,
+    AT_SAVE,
+    AT_LOAD,
+    AT_EXPORT,
     /* Answers. */
     SAYS_READY,
     SAYS_FAILED,

@@ -87,7 +87,7 @@ Test(volume, reserving_less_keeps_the_size) {
 
 Test(volume, stripes_take_turns) {
     open_striped();
-    volume_place first = volume_locate(disk, 0), fourth = volume_locate(disk, 3 * MIB + 4096);
+    file_place first = volume_locate(disk, 0), fourth = volume_locate(disk, 3 * MIB + 4096);
     cr_assert_neq(volume_locate(disk, MIB).fd, first.fd);
     cr_assert_neq(volume_locate(disk, 2 * MIB).fd, first.fd);
     cr_assert(fourth.fd == first.fd && fourth.offset == MIB + 4096 && fourth.bytes == MIB - 4096);
