@@ -1,6 +1,6 @@
 """Takes a model's parameters into a store."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -16,14 +16,20 @@ def can_page(parameter: Tensor) -> bool:
     return type(parameter) is nn.Parameter and not (parameter.is_meta or parameter.is_sparse)
 
 
-def _units(module: nn.Module, in_stack: bool = False) -> Iterator[Iterator[nn.Parameter]]:
-    """A unit is an item of a list of layers, or else one module's own parameters."""
+def _holds_layers(module: nn.Module) -> bool:
+    return any(isinstance(inner, nn.ModuleList) for inner in module.modules())
+
+
+def _units(module: nn.Module, in_stack: bool = False) -> Iterator[Iterable[nn.Parameter]]:
+    """A unit is an item of a list of layers or of parameters, or else one module's own."""
     is_stack = isinstance(module, nn.ModuleList | nn.Sequential)
-    if in_stack and not is_stack:
-        if not any(isinstance(inner, nn.ModuleList) for inner in module.modules()):
-            yield module.parameters()
-            return
-    yield module.parameters(recurse=False)
+    if isinstance(module, nn.ParameterList | nn.ParameterDict):
+        yield from ([parameter] for parameter in module.parameters(recurse=False))
+    elif in_stack and not is_stack and not _holds_layers(module):
+        yield module.parameters()
+        return
+    else:
+        yield module.parameters(recurse=False)
     for child in module.children():
         yield from _units(child, is_stack)
 
