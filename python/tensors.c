@@ -101,6 +101,27 @@ FUNCTION(grad_add) {
     return none_if(CALL(osp_grad_add, id, (void *)gradient, (void *)stream));
 }
 
+FUNCTION(blob_put) {
+    address data, bytes, stream;
+    osp_blob blob;
+    PARSE_AFTER_ENGINE("KKK", &data, &bytes, &stream);
+    if (!CALL(osp_blob_put, (void *)data, bytes, (void *)stream, &blob))
+        return NULL;
+    return PyLong_FromUnsignedLongLong(blob);
+}
+
+FUNCTION(blob_take) {
+    address blob, data, stream;
+    PARSE_AFTER_ENGINE("KKK", &blob, &data, &stream);
+    return none_if(CALL(osp_blob_take, blob, (void *)data, (void *)stream));
+}
+
+FUNCTION(blob_drop) {
+    address blob;
+    PARSE_AFTER_ENGINE("K", &blob);
+    return none_if(CALL(osp_blob_drop, blob));
+}
+
 typedef struct {
     DLManagedTensor managed;
     int64_t bytes;
@@ -146,9 +167,17 @@ FUNCTION(grad_clear) {
 }
 
 PyMethodDef tensor_functions[] = {
-    ENTRY(tensor_add),  ENTRY(tensor_set_role),
-    ENTRY(tensor_drop), ENTRY(tensor_query),
-    ENTRY(access),      ENTRY(with_leases),
-    ENTRY(grad_add),    ENTRY(borrow),
-    ENTRY(grad_clear),  {0},
+    ENTRY(tensor_add),
+    ENTRY(tensor_set_role),
+    ENTRY(tensor_drop),
+    ENTRY(tensor_query),
+    ENTRY(access),
+    ENTRY(with_leases),
+    ENTRY(grad_add),
+    ENTRY(borrow),
+    ENTRY(grad_clear),
+    ENTRY(blob_put),
+    ENTRY(blob_take),
+    ENTRY(blob_drop),
+    {0},
 };

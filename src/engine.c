@@ -159,6 +159,7 @@ static void log_placement(const osp_engine *engine) {
 static osp_status commit(osp_engine *engine) {
     trace_close(&engine->trace);
     TRY(trace_open(&engine->trace, engine->pager.count));
+    engine->pager.blobs.expected = engine->training.cpu_checkpointing;
     if (engine->ranks) {
         TRY(ranks_commit(engine));
     } else {

@@ -1,4 +1,5 @@
 sources += files(
+  'activations.c',
   'engine.c',
   'leases.c',
   'scaler.c',

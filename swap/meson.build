@@ -1,5 +1,6 @@
 sources += files(
   'access.c',
+  'blobs.c',
   'device_host.c',
   'disk.c',
   'fetch.c',
@@ -14,6 +15,7 @@ sources += files(
   'placement.c',
   'plan.c',
   'settings.c',
+  'slot_pool.c',
   'store.c',
   'update.c',
   'window.c',

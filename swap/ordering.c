@@ -41,6 +41,10 @@ osp_status order_set_gate(device *dev, void **gate) {
     return dev->ops->record(dev, *gate, dev->compute_stream);
 }
 
+osp_status order_host_after_gate(device *dev, void *gate) {
+    return dev->is_host ? OSP_OK : dev->ops->host_wait(dev, gate);
+}
+
 osp_status order_set_exchange_gate(device *dev, void *gate) {
     return dev->ops->record(dev, gate, dev->exchange_stream);
 }

@@ -18,6 +18,7 @@ osp_status order_caller_after_compute(device *dev, void *event, void *caller_str
 osp_status order_host_after(device *dev, void *event, void *stream);
 
 osp_status order_set_gate(device *dev, void **gate);
+osp_status order_host_after_gate(device *dev, void *gate);
 /* A gate that is after the exchange stream's work so far instead. */
 osp_status order_set_exchange_gate(device *dev, void *gate);
 osp_status order_exchange_after(device *dev, void *gate);

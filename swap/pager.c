@@ -9,6 +9,7 @@ osp_status pager_open(pager *self, const swap_settings *settings, const pager_pa
     *self = (pager){.device = parts->device};
     lanes *workers = &self->lanes;
     lanes_init(workers);
+    blobs_init(&self->blobs, workers);
     workers->store = &self->store;
     workers->kernels = parts->kernels;
     workers->block_bytes = settings->block_bytes ? settings->block_bytes : DEFAULT_BLOCK_BYTES;
@@ -35,6 +36,7 @@ static void destroy_tensor(pager *self, tensor *t) {
 
 void pager_close(pager *self) {
     lanes_destroy(&self->lanes);
+    blobs_close(&self->blobs);
     /* Last first, so that the disk's free list stays short. */
     for (size_t i = self->count; i-- > 0;)
         if (self->tensors[i])

@@ -2,6 +2,7 @@
  * All of its functions are for the caller's thread. */
 #pragma once
 
+#include "swap/blobs.h"
 #include "swap/outbox.h"
 #include "swap/window.h"
 
@@ -16,6 +17,7 @@ typedef struct {
     device *device;
     store store;
     lanes lanes;
+    blobs blobs;
 
     tensor **tensors; /* by id; NULL once dropped */
     size_t count, capacity;

@@ -14,6 +14,7 @@ osp_status pager_survey(pager *self, plan_machine *machine) {
         .page_bytes = host_page_bytes(),
         .granule_bytes = dev->granule_bytes,
         .device_is_host = dev->is_host,
+        .expects_blobs = self->blobs.expected,
         .cores = self->lanes.site.cores / (uint32_t)size_max(1, self->sharers.cores),
     };
     TRY(dev->ops->available(dev, &machine->device_available_bytes));
@@ -32,7 +33,7 @@ static osp_status start_early_lanes(pager *self) {
     uint64_t *limit = &memory->limit_bytes[OSP_TIER_HOST];
     *limit = size_min(*limit, machine.host_available_bytes);
     bool tight = self->settings.weights.floor == OSP_TIER_HOST && self->settings.host_bytes;
-    uint64_t spare = tight ? 0 : size_minus(*limit, memory->usage[OSP_TIER_HOST].held_bytes);
+    uint64_t spare = tight ? 0 : store_spare_bytes(memory, OSP_TIER_HOST);
     return lanes_start(&self->lanes, plan_lanes(&self->settings, &machine, spare));
 }
 
@@ -117,6 +118,7 @@ static osp_status create_buffers(pager *self, const plan *made) {
     store *memory = &self->store;
     TRY(store_charge(memory, OSP_TIER_HOST, made->bookkeeping_bytes));
     self->bookkeeping_bytes = made->bookkeeping_bytes;
+    self->blobs.planned_bytes = made->blob_bytes;
     /* The second half receives the sums that are taken on the device. */
     self->squares = calloc(2 * self->square_count + 1, sizeof(double));
     if (!self->squares)

@@ -15,6 +15,7 @@ enum {
     LANES_WAITING_ON_DISK = 14,
     LANES_WAITING_ON_DEVICE = 6,
     LEAST_OUTBOX_BYTES = GRAIN_ELEMENTS * sizeof(float),
+    LEAST_BLOB_BYTES = 128 * KIB,
     /* Three checksums, a sum of squares, and its copy from the device. */
     BOOKKEEPING_BYTES_PER_GRAIN = 5 * 8,
 };
@@ -304,10 +305,21 @@ static osp_status plan_device(planner *p, uint64_t grains, uint64_t *used_bytes)
     return OSP_OK;
 }
 
+/* How much will be saved is unknown, so activations get a buffer, or all that the cache leaves. */
+static void keep_room_for_blobs(planner *p, uint64_t *room) {
+    uint64_t cacheable = cost_to_raise_all(p, PLANE_WEIGHTS, is_frozen, OSP_TIER_HOST);
+    for (plane_kind kind = 0; kind < PLANE_KINDS; kind++)
+        cacheable += cost_to_raise_all(p, kind, is_trained, OSP_TIER_HOST);
+    uint64_t kept = size_max(size_min(*room / 4, 4 * GIB), size_minus(*room, cacheable));
+    p->plan->blob_bytes += kept;
+    *room -= kept;
+}
+
 static osp_status plan_host(planner *p, uint64_t available) {
     const swap_settings *settings = p->settings;
+    p->plan->blob_bytes = p->machine->expects_blobs ? LEAST_BLOB_BYTES : 0;
     uint64_t homed = homed_bytes(p, OSP_TIER_HOST) + p->plan->bookkeeping_bytes +
-                     p->machine->reserved_host_bytes;
+                     p->plan->blob_bytes + p->machine->reserved_host_bytes;
     uint64_t least = homed + staging_bytes(p->machine, plan_lanes(settings, p->machine, 0));
     TRY(check_fit(OSP_TIER_HOST, least, settings->host_bytes, available));
 
@@ -320,6 +332,8 @@ static osp_status plan_host(planner *p, uint64_t available) {
     p->plan->lanes = plan_lanes(settings, p->machine, budget - homed);
 
     uint64_t room = budget - homed - staging_bytes(p->machine, p->plan->lanes);
+    if (p->machine->expects_blobs)
+        keep_room_for_blobs(p, &room);
     /* Small planes first: they save the most requests for their size. */
     for (plane_kind kind = 0; kind < PLANE_KINDS; kind++)
         cache_planes(p, kind, is_small, OSP_TIER_HOST, &room);

@@ -8,7 +8,8 @@ typedef enum {
     PLANE_WEIGHTS,
     PLANE_GRADIENT,
     PLANE_STATE,
-    PLANE_KINDS,
+    PLANE_KINDS, /* of a tensor */
+    PLANE_BLOB,
 } plane_kind;
 
 typedef struct {
@@ -28,6 +29,7 @@ typedef struct {
     bool device_is_host;
     uint32_t cores;
     uint64_t reserved_device_bytes, reserved_host_bytes; /* of the budgets, for the pager's user */
+    bool expects_blobs;                                  /* saved activations will be paged */
 } plan_machine;
 
 /* The workers. Each lane has scratch for one chunk, and at most `threads` compute at once. */
@@ -41,6 +43,7 @@ typedef struct {
     uint64_t window_bytes, outbox_bytes;
     uint64_t squares_bytes;     /* on the device, for gradients that are summed there */
     uint64_t bookkeeping_bytes; /* on the host: checksums and sums of squares */
+    uint64_t blob_bytes;        /* on the host, for saved activations */
     uint64_t host_limit_bytes;
 } plan;
 

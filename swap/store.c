@@ -54,6 +54,10 @@ void store_refund(store *self, osp_tier tier, uint64_t bytes) {
     self->usage[tier].held_bytes -= bytes;
 }
 
+uint64_t store_spare_bytes(const store *self, osp_tier tier) {
+    return size_minus(self->limit_bytes[tier], self->usage[tier].held_bytes);
+}
+
 static uint64_t held_for(const store *self, osp_tier tier, uint64_t bytes) {
     return footprint(tier, bytes, host_page_bytes(), self->device->granule_bytes);
 }
@@ -110,14 +114,17 @@ void block_destroy(store *self, block *doomed) {
 }
 
 disk *store_disk_for(const store *self, plane_kind kind) {
+    if (kind == PLANE_BLOB && !self->optimizer_disk)
+        return self->weights_disk;
     return kind == PLANE_WEIGHTS ? self->weights_disk : self->optimizer_disk;
 }
 
-static uint64_t *tally_of(store *self, const plane *counted) {
+static void tally(store *self, const plane *counted, uint64_t change) {
     osp_tier_usage *usage = &self->usage[counted->tier];
-    return counted->kind == PLANE_WEIGHTS    ? &usage->weight_bytes
-           : counted->kind == PLANE_GRADIENT ? &usage->gradient_bytes
-                                             : &usage->state_bytes;
+    uint64_t *totals[PLANE_KINDS] = {&usage->weight_bytes, &usage->gradient_bytes,
+                                     &usage->state_bytes};
+    if (counted->kind < PLANE_KINDS)
+        *totals[counted->kind] += change;
 }
 
 static osp_status create_on_disk(store *self, plane *made) {
@@ -140,7 +147,7 @@ osp_status plane_create(store *self, plane_kind kind, osp_tier tier, uint64_t el
     made.tier = elements > 0 ? tier : OSP_TIER_DEVICE;
     TRY(made.tier == OSP_TIER_DISK ? create_on_disk(self, &made)
                                    : block_create(self, made.tier, made.bytes, &made.ram));
-    *tally_of(self, &made) += made.bytes;
+    tally(self, &made, made.bytes);
     *created = made;
     return OSP_OK;
 }
@@ -155,7 +162,7 @@ void plane_destroy(store *self, plane *doomed) {
         free(doomed->checksums);
     }
     block_destroy(self, &doomed->ram);
-    *tally_of(self, doomed) -= doomed->bytes;
+    tally(self, doomed, -doomed->bytes);
     *doomed = (plane){0};
 }
 

@@ -43,6 +43,7 @@ void store_close(store *self);
 /* Counts memory from malloc against the host budget. */
 osp_status store_charge(store *self, osp_tier tier, uint64_t bytes);
 void store_refund(store *self, osp_tier tier, uint64_t bytes);
+uint64_t store_spare_bytes(const store *self, osp_tier tier);
 
 osp_status block_create(store *self, osp_tier tier, uint64_t bytes, block *created);
 void block_destroy(store *self, block *doomed);

@@ -257,6 +257,22 @@ OSP_API osp_status osp_sync(osp_engine *engine);
 /* Finishes all background work. Needed only to time a step or to learn of a failure early. */
 OSP_API osp_status osp_wait(osp_engine *engine);
 
+/* ---- Activations ----
+ *
+ * A blob is device memory that is put aside until the backward pass: in host memory, and beyond
+ * that in an nvme_path. The config's cpu_checkpointing plans room for blobs within host_memory.
+ * They are read ahead in the reverse order of their puts, and belong to one rank. */
+
+typedef uint64_t osp_blob;
+
+/* `data` may be reused, on `stream`, at once. */
+OSP_API osp_status osp_blob_put(osp_engine *engine, const void *data, uint64_t size_bytes,
+                                void *stream, osp_blob *blob);
+
+/* Copies the blob to `data`, for work on `stream`. It can be taken again until it is dropped. */
+OSP_API osp_status osp_blob_take(osp_engine *engine, osp_blob blob, void *data, void *stream);
+OSP_API osp_status osp_blob_drop(osp_engine *engine, osp_blob blob);
+
 /* ---- Inspection ---- */
 
 typedef struct {

@@ -1,6 +1,6 @@
 """Train PyTorch models larger than device memory, from DeepSpeed's JSON."""
 
-from . import _core, utils, zero
+from . import _core, checkpointing, utils, zero
 from ._distributed import add_config_arguments, init_distributed
 from ._engine import Engine
 from ._errors import (
@@ -24,6 +24,7 @@ __all__ = [
     "StorageError",
     "UnsupportedError",
     "add_config_arguments",
+    "checkpointing",
     "init_distributed",
     "initialize",
     "utils",

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from . import _core
+from ._activations import paging_checkpoints
 from ._config import Config
 from ._distributed import local_rank, rank
 from ._errors import InputError, UnsupportedError
@@ -52,7 +53,7 @@ class Engine(nn.Module):
             args, kwargs = tree_map_only(
                 Tensor, lambda x: x.half() if x.is_floating_point() else x, (args, kwargs)
             )
-        with self._explaining_memory():
+        with self._explaining_memory(), paging_checkpoints(self._store):
             return self.module(*args, **kwargs)
 
     @contextlib.contextmanager

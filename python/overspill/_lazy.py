@@ -158,18 +158,18 @@ class _Array(NamedTuple):
     first_byte: int = 0
 
 
+def reach(view: Tensor) -> int:
+    """How many elements of memory lie from a view's first to its last."""
+    return 1 + sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True))
+
+
 def _copy_out(source: Source, views: list[LazyTensor], overwritten: bool) -> _Array:
     """Copies the stretch of a source that the views touch."""
     slot, dtype = source.slot, source.slot.dtype_of(source.part)
     first, end = 0, slot.shape.numel()
     if all(view.dtype == dtype and view.numel() > 0 for view in views):
         first = min(int(view.storage_offset()) for view in views)
-        end = max(
-            int(view.storage_offset())
-            + sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True))
-            + 1
-            for view in views
-        )
+        end = max(int(view.storage_offset()) + reach(view) for view in views)
     if overwritten and len(views) == 1 and views[0].is_contiguous():
         if views[0].dtype == dtype and views[0].numel() == end - first:
             values = torch.empty(end - first, dtype=dtype, device=slot.store.device)

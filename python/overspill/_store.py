@@ -36,6 +36,8 @@ def default_device() -> torch.device:
 
 
 class Store:
+    latest: "Callable[[], Store | None]" = lambda: None  # to be committed, if it still lives
+
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config = config  # while it lives, its warnings are not repeated
         self.device = device
@@ -50,6 +52,7 @@ class Store:
         self._untrimmed_bytes = 0
         # Finalizers only note these: they may run in the middle of another call on the engine.
         self.abandoned: list[int] = []
+        self.abandoned_blobs: list[int] = []
 
     def stream(self) -> int:
         return torch.cuda.current_stream(self.device).cuda_stream if self._on_gpu else 0
@@ -88,6 +91,10 @@ class Store:
         while self.abandoned:
             _core.tensor_drop(self.handle, self.abandoned.pop())
 
+    def drop_abandoned_blobs(self) -> None:
+        while self.abandoned_blobs:
+            _core.blob_drop(self.handle, self.abandoned_blobs.pop())
+
     def commit(self) -> None:
         if self.config.ranks > 1:
             gc.collect()  # all ranks must have dropped the same tensors
@@ -96,6 +103,7 @@ class Store:
         self.drop_abandoned()
         _core.commit(self.handle)
         self.committed = True
+        Store.latest = weakref.ref(self)
 
 
 class Slot:

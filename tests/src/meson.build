@@ -1,6 +1,7 @@
 test_sources += []
 test_sources += files(
   'config_test.c',
+  'test_activations.c',
   'test_budgets.c',
   'test_call_order.c',
   'test_calls.c',

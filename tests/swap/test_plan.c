@@ -19,7 +19,7 @@ static plan made;
 static bool sums;
 
 static void describe_job(void) {
-    machine = (plan_machine){1024 * GIB, 1024 * GIB, 4 * KIB, 4 * KIB, true, 2, 0, 0};
+    machine = (plan_machine){1024 * GIB, 1024 * GIB, 4 * KIB, 4 * KIB, true, 2, 0, 0, false};
     settings = (swap_settings){.weights.floor = OSP_TIER_DISK, .optimizer.floor = OSP_TIER_DISK};
     for (size_t i = 0; i < COUNT; i++)
         tensors[i] = (plan_tensor){.elements = ELEMENTS, .dtype = OSP_BF16};
