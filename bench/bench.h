@@ -3,6 +3,7 @@
 #pragma once
 
 #include "aio/queue.h"
+#include "kernels/layout.h"
 
 /* Told the stage that is running, and how much of it is done. */
 typedef void (*bench_progress)(const char *stage, double fraction);
@@ -12,6 +13,7 @@ typedef struct {
     uint64_t parameters;
     uint64_t tensor_parameters; /* in the largest tensor; 0 suits it to the model */
     osp_dtype dtype;
+    state_format state;
     osp_device_kind device;
     uint64_t accumulation_steps;
     uint64_t threads;
@@ -21,9 +23,9 @@ typedef struct {
     const char *host_memory, *device_memory; /* as a config takes them, or NULL */
 } workload;
 
-/* The words for osp_dtype, io_choice, osp_tier and osp_device_kind. Each list ends with NULL. */
-extern const char *const dtype_words[], *const io_words[], *const offload_words[],
-                                                               *const device_words[];
+/* The words for a workload's enums. Each list ends with NULL. */
+extern const char *const dtype_words[], *const state_words[], *const io_words[];
+extern const char *const offload_words[], *const device_words[];
 
 typedef enum {
     LIMIT_DISK,

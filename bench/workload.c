@@ -4,6 +4,7 @@
 
 const char *const dtype_words[] = {
     [OSP_FP32] = "fp32", [OSP_BF16] = "bf16", [OSP_FP16] = "fp16", NULL};
+const char *const state_words[] = {[STATE_EXACT] = "exact", [STATE_INT8] = "int8", NULL};
 const char *const io_words[] = {
     [IO_AUTO] = "auto", [IO_URING] = "uring", [IO_THREADS] = "threads", NULL};
 const char *const offload_words[] = {
@@ -42,6 +43,7 @@ static cJSON *describe(const workload *job) {
     add_offload(zero, "offload_optimizer", job);
 
     cJSON *own = cJSON_AddObjectToObject(config, "overspill");
+    cJSON_AddStringToObject(own, "state", state_words[job->state]);
     cJSON_AddStringToObject(own, "io", io_words[job->io]);
     cJSON_AddNumberToObject(own, "threads", (double)job->threads);
     if (job->host_memory)

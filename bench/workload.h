@@ -2,7 +2,6 @@
 #pragma once
 
 #include "bench/bench.h"
-#include "kernels/layout.h"
 
 #include <cJSON.h>
 
@@ -14,7 +13,8 @@ osp_status workload_open_engine(const workload *job, osp_engine **engine);
 
 /* The update writes weights and state. */
 static inline uint64_t update_written_bytes(const workload *job) {
-    return job->parameters * (dtype_bytes(job->dtype) + state_bytes(job->dtype));
+    return job->parameters * dtype_bytes(job->dtype) +
+           state_bytes((state_layout){job->state, job->dtype}, job->parameters);
 }
 
 /* It reads those and the gradients, which are fp32 where they are sums. */

@@ -11,6 +11,7 @@ enum {
     OPTION_PARAMS,
     OPTION_TENSOR_PARAMS,
     OPTION_DTYPE,
+    OPTION_STATE,
     OPTION_THREADS,
     OPTION_HOST_MEMORY,
     OPTION_DEVICE_MEMORY,
@@ -51,6 +52,9 @@ static error_t parse_model(int key, char *text, struct argp_state *state) {
     case OPTION_DTYPE:
         job->dtype = argument_word(state, "--dtype", text, dtype_words);
         return 0;
+    case OPTION_STATE:
+        job->state = argument_word(state, "--state", text, state_words);
+        return 0;
     case OPTION_THREADS:
         job->threads = argument_count(state, "--threads", text, MAX_THREADS);
         return 0;
@@ -69,6 +73,7 @@ static const struct argp_option model_flags[] = {
     {"params", OPTION_PARAMS, "COUNT", .doc = "Parameters in the model, such as 1e9"},
     {"tensor-params", OPTION_TENSOR_PARAMS, "COUNT", .doc = "Parameters in its largest tensor"},
     {"dtype", OPTION_DTYPE, "NAME", .doc = "bf16 (the default), fp16 or fp32"},
+    {"state", OPTION_STATE, "NAME", .doc = "Optimizer state: exact (the default) or int8"},
     {"threads", OPTION_THREADS, "COUNT", .doc = "Threads for arithmetic (default: one a core)"},
     {"host-memory", OPTION_HOST_MEMORY, "SIZE", .doc = "The host's budget, such as 512MiB"},
     {"device-memory", OPTION_DEVICE_MEMORY, "SIZE", .doc = "The device's budget, such as 512MiB"},
@@ -117,6 +122,7 @@ void report_workload(report *out, const workload *job, const osp_statistics *sta
     report_section(out, "job", "Job");
     report_number(out, "parameters", "parameters", AS_COUNT, (double)job->parameters);
     report_word(out, "dtype", "dtype", dtype_words[job->dtype]);
+    report_word(out, "state", "optimizer state", state_words[job->state]);
     report_word(out, "device", "device", device_words[job->device]);
     report_number(out, "threads", "threads", AS_COUNT, (double)job->threads);
     report_word(out, "instruction_set", "instruction set", statistics->instruction_set);

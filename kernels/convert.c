@@ -24,13 +24,13 @@ void master_split(osp_dtype dtype, void *weights, void *remainder, const float *
         store_master(dtype, weights, remainder, i, master[i]);
 }
 
-void weights_replace(osp_dtype dtype, void *weights, void *remainder, const void *replacement,
+void weights_replace(void *weights, void *remainder, size_t rest_bytes, const void *replacement,
                      size_t count) {
     uint16_t *current = weights;
     const uint16_t *next = replacement;
     for (size_t i = 0; i < count; i++) {
         if (current[i] != next[i])
-            memset((char *)remainder + i * remainder_bytes(dtype), 0, remainder_bytes(dtype));
+            memset((char *)remainder + i * rest_bytes, 0, rest_bytes);
         current[i] = next[i];
     }
 }

@@ -1,31 +1,52 @@
 /* The formulas on a GPU. Launch each with BLOCK_ELEMENTS threads in a block. */
-#include "kernels/formulas.h"
+#include "kernels/compact.h"
 
 static __device__ __forceinline__ void adam_tile(osp_dtype dtype, osp_dtype gradient_dtype,
-                                                 const adam_task &task) {
+                                                 const adam_task *task) {
     uint64_t first = (uint64_t)blockIdx.x * CUDA_ADAM_TILE, grain = first / GRAIN_ELEMENTS;
     uint64_t start = grain * GRAIN_ELEMENTS;
-    void *weights = (char *)task.weights + start * dtype_bytes(dtype);
-    const void *gradient = (const char *)task.gradient + start * dtype_bytes(gradient_dtype);
-    grain_state state = state_of_grain(task.state, dtype, task.elements, grain);
-    size_t length = grain_length(task.elements, grain);
+    void *weights = (char *)task->weights + start * dtype_bytes(dtype);
+    const void *gradient = (const char *)task->gradient + start * dtype_bytes(gradient_dtype);
+    grain_state state = state_of_grain(task->state, dtype, task->elements, grain);
+    size_t length = grain_length(task->elements, grain);
     for (size_t done = 0; done < CUDA_ADAM_TILE; done += BLOCK_ELEMENTS) {
         size_t i = first - start + done + threadIdx.x;
         if (i < length)
-            adam_element(dtype, gradient_dtype, task.factors, weights, gradient, state, i);
+            adam_element(dtype, gradient_dtype, task->factors, weights, gradient, state, i);
     }
-}
-
-static __device__ __forceinline__ void adam_typed(osp_dtype dtype, const adam_task &task) {
-    if (task.gradient_dtype == OSP_FP32)
-        adam_tile(dtype, OSP_FP32, task);
-    else
-        adam_tile(dtype, dtype, task);
 }
 
 /* One block for each CUDA_ADAM_TILE elements. */
 extern "C" __global__ void overspill_adam(adam_task task) {
-    WITH_DTYPE(task.dtype, adam_typed, task);
+    WITH_ADAM_DTYPES(adam_tile, &task);
+}
+
+static __device__ __forceinline__ void adam_column(osp_dtype dtype, osp_dtype gradient_dtype,
+                                                   const adam_task *task) {
+    uint64_t first =
+        (uint64_t)blockIdx.x * CUDA_COMPACT_TILE + threadIdx.x / COMPACT_COLUMNS * BLOCK_ELEMENTS;
+    uint32_t column = threadIdx.x % COMPACT_COLUMNS;
+    size_t length = block_length(task->elements, first);
+    if (length == 0)
+        return;
+    void *weights = (char *)task->weights + first * dtype_bytes(dtype);
+    const void *gradient = (const char *)task->gradient + first * dtype_bytes(gradient_dtype);
+    compact_block *block = compact_block_at(task->state, dtype, first);
+    float m[COMPACT_ROWS], v[COMPACT_ROWS];
+    column_unpack(block, column, m, v, 1);
+    UNROLLED
+    for (uint32_t row = 0; row < COMPACT_ROWS; row++) {
+        uint32_t i = row * COMPACT_COLUMNS + column;
+        if (i < length)
+            compact_adam_element(dtype, gradient_dtype, task->factors, weights, gradient,
+                                 compact_remainder(block), i, &m[row], &v[row]);
+    }
+    column_pack(block, column, true, task->factors.seed, m, v, 1);
+}
+
+/* One block for each CUDA_COMPACT_TILE elements. Each thread holds one column in registers. */
+extern "C" __global__ void overspill_compact_adam(adam_task task) {
+    WITH_ADAM_DTYPES(adam_column, &task);
 }
 
 static __device__ __forceinline__ double accumulate_column(osp_dtype dtype,
@@ -59,7 +80,8 @@ extern "C" __global__ void overspill_combine(combine_task task) {
     uint64_t first = (uint64_t)blockIdx.x * BLOCK_ELEMENTS;
     unsigned i = threadIdx.x;
     float sum = 0;
-    for (uint32_t part = 0; part < task.parts && i < valid_in_block(&task, first); part++)
+    size_t length = block_length(task.valid_elements, first);
+    for (uint32_t part = 0; part < task.parts && i < length; part++)
         sum += wire_load(task.in_format, block_of_part(&task, part, first), i);
     sum *= task.scale;
     void *block = (char *)task.out + wire_bytes(task.out_format, first);

@@ -90,21 +90,33 @@ FORMULA void store_master(osp_dtype dtype, void *weights, void *remainder, size_
         ((uint32_t *)remainder)[i] = rest;
 }
 
+typedef struct {
+    float master, exp_avg, exp_avg_sq;
+    float deviation, direction; /* the corrected root of exp_avg_sq, and exp_avg over it */
+} adam_result;
+
+FORMULA adam_result adam_formula(adam_factors f, float w, float g, float m, float v) {
+    g *= f.gradient_scale;
+    /* Not 0 * w: an infinite weight, as masks have, would turn into NaN. */
+    g = f.l2 != 0 ? g + f.l2 * w : g;
+    m = m + (g - m) * f.one_minus_beta1;
+    v = v * f.beta2 + f.one_minus_beta2 * g * g;
+    /* Left to decay, it would stick at the least denormal, where some processors are very slow. */
+    m = fabsf(m) < FLT_MIN ? 0.0F : m;
+    float deviation = sqrtf(v) * f.root_correction, direction = m / (deviation + f.eps);
+    adam_result next = {w * f.decay - f.step_size * direction, m, v, deviation, direction};
+    return next;
+}
+
 /* `weights`, `gradient` and `state` are one grain's. */
 FORMULA void adam_element(osp_dtype dtype, osp_dtype gradient_dtype, adam_factors f, void *weights,
                           const void *gradient, grain_state state, size_t i) {
-    float w = load_master(dtype, weights, state.remainder, i);
-    float g = load_value(gradient_dtype, gradient, i) * f.gradient_scale;
-    /* Not 0 * w: an infinite weight, as masks have, would turn into NaN. */
-    g = f.l2 != 0 ? g + f.l2 * w : g;
-    float m = state.exp_avg[i] + (g - state.exp_avg[i]) * f.one_minus_beta1;
-    float v = state.exp_avg_sq[i] * f.beta2 + f.one_minus_beta2 * g * g;
-    /* Left to decay, it would stick at the least denormal, where some processors are very slow. */
-    m = fabsf(m) < FLT_MIN ? 0.0F : m;
-    state.exp_avg[i] = canonical(m);
-    state.exp_avg_sq[i] = canonical(v);
-    w = w * f.decay - f.step_size * (m / (sqrtf(v) * f.root_correction + f.eps));
-    store_master(dtype, weights, state.remainder, i, w);
+    adam_result next = adam_formula(f, load_master(dtype, weights, state.remainder, i),
+                                    load_value(gradient_dtype, gradient, i), state.exp_avg[i],
+                                    state.exp_avg_sq[i]);
+    state.exp_avg[i] = canonical(next.exp_avg);
+    state.exp_avg_sq[i] = canonical(next.exp_avg_sq);
+    store_master(dtype, weights, state.remainder, i, next.master);
 }
 
 typedef enum {
@@ -190,12 +202,6 @@ FORMULA void quantize_pair(wire_format format, void *block, size_t i, const floa
         codes[i + half] = (uint8_t)high;
 }
 
-/* How many elements of the block at `first` are read. */
-FORMULA size_t valid_in_block(const combine_task *task, uint64_t first) {
-    uint64_t rest = task->valid_elements > first ? task->valid_elements - first : 0;
-    return rest < BLOCK_ELEMENTS ? rest : (size_t)BLOCK_ELEMENTS;
-}
-
 FORMULA const void *block_of_part(const combine_task *task, uint32_t part, uint64_t first) {
     return (const char *)task->in + wire_bytes(task->in_format, part * task->elements + first);
 }
@@ -205,3 +211,9 @@ FORMULA const void *block_of_part(const combine_task *task, uint32_t part, uint6
     ((dtype) == OSP_BF16   ? function(OSP_BF16, __VA_ARGS__)                                       \
      : (dtype) == OSP_FP16 ? function(OSP_FP16, __VA_ARGS__)                                       \
                            : function(OSP_FP32, __VA_ARGS__))
+
+/* Calls function(DTYPE, GRADIENT_DTYPE, task) with an adam_task's dtypes as constants. */
+#define WITH_ADAM_DTYPES(function, task)                                                           \
+    ((task)->gradient_dtype == OSP_FP32 ? WITH_DTYPE((task)->dtype, function, OSP_FP32, task)      \
+     : (task)->dtype == OSP_BF16        ? function(OSP_BF16, OSP_BF16, task)                       \
+                                        : function(OSP_FP16, OSP_FP16, task))

@@ -10,6 +10,14 @@ typedef struct {
     void (*accumulate)(const accumulate_task *task);
     void (*combine)(const combine_task *task);
     uint64_t (*checksum)(const void *bytes, size_t size);
+
+    /* One grain as fp32 values, and back. Importing what was exported changes no value. NULL arrays
+     * are skipped, except that NULL moments are imported as zeros. `weights` is used only with
+     * `master`. Compact state may also be converted from the start of any block. */
+    void (*grain_export)(state_layout layout, const void *weights, const void *state,
+                         size_t elements, float *master, float *exp_avg, float *exp_avg_sq);
+    void (*grain_import)(state_layout layout, void *weights, void *state, size_t elements,
+                         const float *master, const float *exp_avg, const float *exp_avg_sq);
 } kernel_set;
 
 /* The sets that this processor runs, fastest first; NULL past the last. */
@@ -30,5 +38,5 @@ void master_split(osp_dtype dtype, void *weights, void *remainder, const float *
                   size_t count);
 
 /* Copies 16-bit weights in, and zeroes the remainder of each one that changes. */
-void weights_replace(osp_dtype dtype, void *weights, void *remainder, const void *replacement,
+void weights_replace(void *weights, void *remainder, size_t rest_bytes, const void *replacement,
                      size_t count);

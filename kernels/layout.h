@@ -17,6 +17,10 @@ enum {
     BLOCK_ELEMENTS = 256,
     /* The elements that one CUDA block updates. */
     CUDA_ADAM_TILE = 4 * BLOCK_ELEMENTS,
+    /* Compact state sees a block as a square. A column is a vector's lane, or a CUDA thread. */
+    COMPACT_COLUMNS = 16,
+    COMPACT_ROWS = BLOCK_ELEMENTS / COMPACT_COLUMNS,
+    CUDA_COMPACT_TILE = COMPACT_ROWS * BLOCK_ELEMENTS,
 };
 
 FORMULA size_t dtype_bytes(osp_dtype dtype) {
@@ -26,11 +30,6 @@ FORMULA size_t dtype_bytes(osp_dtype dtype) {
 /* The remainder is what the fp32 master's bits exceed the widened weight's bits by. */
 FORMULA size_t remainder_bytes(osp_dtype dtype) {
     return dtype == OSP_BF16 ? 2 : dtype == OSP_FP16 ? 4 : 0;
-}
-
-/* Optimizer state per element. All zeros is the state before the first update. */
-FORMULA size_t state_bytes(osp_dtype dtype) {
-    return 2 * sizeof(float) + remainder_bytes(dtype);
 }
 
 FORMULA uint64_t whole_blocks(uint64_t elements) {
@@ -47,6 +46,49 @@ FORMULA size_t grain_length(uint64_t elements, uint64_t grain) {
     return rest < GRAIN_ELEMENTS ? rest : (size_t)GRAIN_ELEMENTS;
 }
 
+/* The elements of an array in the block that starts at `first`. */
+FORMULA size_t block_length(uint64_t elements, uint64_t first) {
+    uint64_t rest = elements > first ? elements - first : 0;
+    return rest < BLOCK_ELEMENTS ? rest : (size_t)BLOCK_ELEMENTS;
+}
+
+typedef enum {
+    STATE_EXACT,
+    STATE_INT8,
+} state_format;
+
+typedef struct {
+    state_format format;
+    osp_dtype dtype; /* of the weights */
+} state_layout;
+
+/* Compact state is a row of these. A word of codes holds four rows of one column. */
+typedef struct {
+    uint32_t grids[COMPACT_COLUMNS];
+    uint32_t exp_avg[BLOCK_ELEMENTS / 4], exp_avg_sq[BLOCK_ELEMENTS / 4];
+} compact_block;
+
+/* One byte for each element follows the block, unless the weights are fp32. */
+FORMULA int8_t *compact_remainder(const compact_block *block) {
+    return (int8_t *)(block + 1);
+}
+
+/* The optimizer state of `elements` elements. All zeros is the state before the first update. A
+ * whole grain's is a multiple of 4096 bytes in every layout, as direct I/O needs. */
+FORMULA uint64_t state_bytes(state_layout layout, uint64_t elements) {
+    size_t rest = remainder_bytes(layout.dtype);
+    size_t block = layout.format == STATE_INT8 ? sizeof(compact_block) + (rest ? BLOCK_ELEMENTS : 0)
+                                               : BLOCK_ELEMENTS * (2 * sizeof(float) + rest);
+    return whole_blocks(elements) / BLOCK_ELEMENTS * block;
+}
+
+/* `first` is the block's first element. */
+FORMULA compact_block *compact_block_at(const void *state, osp_dtype dtype, uint64_t first) {
+    state_layout layout = {STATE_INT8, dtype};
+    return (compact_block *)((const char *)state + state_bytes(layout, first));
+}
+
+/* Exact state. */
 typedef struct {
     float *exp_avg, *exp_avg_sq;
     void *remainder;
@@ -54,9 +96,10 @@ typedef struct {
 
 /* A grain's three arrays lie together, each padded to whole blocks, so any run of grains is one
  * transfer. `state` holds `elements` elements. */
-FORMULA grain_state state_of_grain(void *state, osp_dtype dtype, uint64_t elements,
+FORMULA grain_state state_of_grain(const void *state, osp_dtype dtype, uint64_t elements,
                                    uint64_t grain) {
-    float *start = (float *)((char *)state + grain * GRAIN_ELEMENTS * state_bytes(dtype));
+    state_layout layout = {STATE_EXACT, dtype};
+    float *start = (float *)((const char *)state + state_bytes(layout, grain * GRAIN_ELEMENTS));
     size_t stride = whole_blocks(grain_length(elements, grain));
     grain_state arrays = {start, start + stride, start + 2 * stride};
     return arrays;
@@ -68,6 +111,7 @@ typedef struct {
     float l2, decay;      /* one of them is neutral: 0 and 1 */
     float one_minus_beta1, beta2, one_minus_beta2;
     float step_size, root_correction, eps;
+    uint32_t seed; /* of compact state's rounding */
 } adam_factors;
 
 /* The arrays start at a grain. */
@@ -79,6 +123,7 @@ typedef struct {
     void *state;
     uint64_t elements;
     adam_factors factors;
+    state_format format;
 } adam_task;
 
 /* sum = add ? sum + source : source, and squares[g] = the sum of squares of its grain g. */

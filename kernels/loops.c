@@ -1,5 +1,5 @@
 /* The formulas in loops. Built once per instruction set, with KERNEL_SET as its name. */
-#include "kernels/formulas.h"
+#include "kernels/compact.h"
 #include "kernels/kernels.h"
 
 /* Inlined, xxHash uses this build's instruction set too. */
@@ -20,15 +20,149 @@ FORMULA void adam_grains(osp_dtype dtype, osp_dtype gradient_dtype, const adam_t
     }
 }
 
-FORMULA void adam_typed(osp_dtype dtype, const adam_task *task) {
-    if (task->gradient_dtype == OSP_FP32)
-        adam_grains(dtype, OSP_FP32, task);
-    else
-        adam_grains(dtype, dtype, task);
+/* A block's moments, between unpacking and packing. */
+typedef struct {
+    _Alignas(64) float exp_avg[BLOCK_ELEMENTS];
+    float exp_avg_sq[BLOCK_ELEMENTS];
+} moments;
+
+static __attribute__((noinline)) void unpack(const compact_block *restrict block,
+                                             moments *restrict wide) {
+#pragma omp simd
+    for (size_t column = 0; column < COMPACT_COLUMNS; column++)
+        column_unpack(block, column, wide->exp_avg + column, wide->exp_avg_sq + column,
+                      COMPACT_COLUMNS);
+}
+
+FORMULA void pack(compact_block *block, bool at_random, uint32_t seed, const moments *wide) {
+#pragma omp simd
+    for (size_t column = 0; column < COMPACT_COLUMNS; column++)
+        column_pack(block, column, at_random, seed, wide->exp_avg + column,
+                    wide->exp_avg_sq + column, COMPACT_COLUMNS);
+}
+
+static __attribute__((noinline)) void pack_at_random(compact_block *restrict block, uint32_t seed,
+                                                     const moments *restrict wide) {
+    pack(block, true, seed, wide);
+}
+
+FORMULA void adam_blocks(osp_dtype dtype, osp_dtype gradient_dtype, const adam_task *task) {
+    const adam_factors factors = task->factors;
+    for (uint64_t first = 0; first < task->elements; first += BLOCK_ELEMENTS) {
+        void *weights = (char *)task->weights + first * dtype_bytes(dtype);
+        const void *gradient = (const char *)task->gradient + first * dtype_bytes(gradient_dtype);
+        compact_block *block = compact_block_at(task->state, dtype, first);
+        size_t length = block_length(task->elements, first);
+        moments wide;
+        unpack(block, &wide);
+#pragma omp simd
+        for (size_t i = 0; i < length; i++)
+            compact_adam_element(dtype, gradient_dtype, factors, weights, gradient,
+                                 compact_remainder(block), i, &wide.exp_avg[i],
+                                 &wide.exp_avg_sq[i]);
+        pack_at_random(block, factors.seed, &wide);
+    }
 }
 
 static void adam(const adam_task *task) {
-    WITH_DTYPE(task->dtype, adam_typed, task);
+    if (task->format == STATE_INT8)
+        WITH_ADAM_DTYPES(adam_blocks, task);
+    else
+        WITH_ADAM_DTYPES(adam_grains, task);
+}
+
+/* Copies `count` values from index `first`, or none from NULL, and zeroes the rest of the block. */
+static void fill_padded(float *to, const float *from, size_t first, size_t count) {
+    size_t copied = from ? count : 0;
+    if (from)
+        memcpy(to, from + first, count * sizeof(float));
+    memset(to + copied, 0, (whole_blocks(count) - copied) * sizeof(float));
+}
+
+static void copy_out(float *to, size_t first, const float *from, size_t count) {
+    if (to)
+        memcpy(to + first, from, count * sizeof(float));
+}
+
+FORMULA void export_masters(osp_dtype dtype, state_format format, const void *weights,
+                            const void *remainder, size_t count, float *master) {
+    if (format == STATE_INT8) {
+#pragma omp simd
+        for (size_t i = 0; i < count; i++)
+            master[i] = load_short_master(dtype, weights, remainder, i);
+    } else {
+#pragma omp simd
+        for (size_t i = 0; i < count; i++)
+            master[i] = load_master(dtype, weights, remainder, i);
+    }
+}
+
+FORMULA void import_masters(osp_dtype dtype, state_format format, void *weights, void *remainder,
+                            size_t count, const float *master) {
+    size_t rest_bytes = lesser(remainder_bytes(dtype), format == STATE_INT8 ? 1 : 4);
+    memset((char *)remainder + count * rest_bytes, 0, (whole_blocks(count) - count) * rest_bytes);
+    if (format == STATE_INT8) {
+#pragma omp simd
+        for (size_t i = 0; i < count; i++)
+            import_short_master(dtype, weights, remainder, i, master[i]);
+    } else {
+#pragma omp simd
+        for (size_t i = 0; i < count; i++)
+            store_master(dtype, weights, remainder, i, master[i]);
+    }
+}
+
+static void grain_export(state_layout layout, const void *weights, const void *state,
+                         size_t elements, float *master, float *exp_avg, float *exp_avg_sq) {
+    osp_dtype dtype = layout.dtype;
+    if (layout.format == STATE_EXACT) {
+        grain_state arrays = state_of_grain(state, dtype, elements, 0);
+        if (master)
+            WITH_DTYPE(dtype, export_masters, STATE_EXACT, weights, arrays.remainder, elements,
+                       master);
+        copy_out(exp_avg, 0, arrays.exp_avg, elements);
+        copy_out(exp_avg_sq, 0, arrays.exp_avg_sq, elements);
+        return;
+    }
+    for (size_t first = 0; first < elements; first += BLOCK_ELEMENTS) {
+        const compact_block *block = compact_block_at(state, dtype, first);
+        size_t length = block_length(elements, first);
+        if (master)
+            WITH_DTYPE(dtype, export_masters, STATE_INT8,
+                       (const char *)weights + first * dtype_bytes(dtype), compact_remainder(block),
+                       length, master + first);
+        moments wide;
+        if (exp_avg || exp_avg_sq)
+            unpack(block, &wide);
+        copy_out(exp_avg, first, wide.exp_avg, length);
+        copy_out(exp_avg_sq, first, wide.exp_avg_sq, length);
+    }
+}
+
+static void grain_import(state_layout layout, void *weights, void *state, size_t elements,
+                         const float *master, const float *exp_avg, const float *exp_avg_sq) {
+    osp_dtype dtype = layout.dtype;
+    if (layout.format == STATE_EXACT) {
+        grain_state arrays = state_of_grain(state, dtype, elements, 0);
+        if (master)
+            WITH_DTYPE(dtype, import_masters, STATE_EXACT, weights, arrays.remainder, elements,
+                       master);
+        fill_padded(arrays.exp_avg, exp_avg, 0, elements);
+        fill_padded(arrays.exp_avg_sq, exp_avg_sq, 0, elements);
+        return;
+    }
+    for (size_t first = 0; first < elements; first += BLOCK_ELEMENTS) {
+        compact_block *block = compact_block_at(state, dtype, first);
+        size_t length = block_length(elements, first);
+        if (master)
+            WITH_DTYPE(dtype, import_masters, STATE_INT8,
+                       (char *)weights + first * dtype_bytes(dtype), compact_remainder(block),
+                       length, master + first);
+        moments wide;
+        fill_padded(wide.exp_avg, exp_avg, first, length);
+        fill_padded(wide.exp_avg_sq, exp_avg_sq, first, length);
+        pack(block, false, 0, &wide);
+    }
 }
 
 FORMULA void accumulate_grains(osp_dtype dtype, sum_mode mode, const accumulate_task *task) {
@@ -104,7 +238,7 @@ FORMULA void store_block(wire_format format, void *block, const float *values) {
 static void combine(const combine_task *task) {
     for (uint64_t first = 0; first < task->elements; first += BLOCK_ELEMENTS) {
         _Alignas(64) float sums[BLOCK_ELEMENTS] = {0};
-        size_t length = valid_in_block(task, first);
+        size_t length = block_length(task->valid_elements, first);
         for (uint32_t part = 0; part < task->parts && length > 0; part++)
             WITH_FORMAT(task->in_format, add_block, block_of_part(task, part, first), length, sums);
         for (size_t i = 0; i < BLOCK_ELEMENTS; i++)
@@ -118,4 +252,5 @@ static uint64_t checksum(const void *bytes, size_t size) {
     return XXH3_64bits(bytes, size);
 }
 
-const kernel_set KERNEL_SYMBOL = {KERNEL_SET, adam, accumulate, combine, checksum};
+const kernel_set KERNEL_SYMBOL = {KERNEL_SET, adam,         accumulate,  combine,
+                                  checksum,   grain_export, grain_import};

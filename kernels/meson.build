@@ -33,7 +33,7 @@ if nvcc.found()
   fatbin = custom_target(
     input: 'cuda.cu',
     output: 'cuda.fatbin',
-    depend_files: ['formulas.h', 'layout.h'],
+    depend_files: ['compact.h', 'formulas.h', 'layout.h'],
     # Machine code for every architecture that the toolkit knows, and PTX for later ones.
     command: nvcc_command + ['--fatbin', '-arch=all', '--threads=0', '-o', '@OUTPUT@', '@INPUT@'],
   )

@@ -47,6 +47,7 @@ osp_status engine_leave(osp_engine *engine, osp_status status) {
 static osp_status take_training_settings(osp_engine *engine, const osp_config *config) {
     TRY(osp_config_training(config, engine->rank_count, &engine->training));
     engine->scaler = scaler_start(&config->scaler);
+    engine->pager.settings.state = config->swap.state;
     engine->rank_settings = config->ranks;
     return OSP_OK;
 }

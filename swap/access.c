@@ -11,16 +11,16 @@ typedef struct {
     double *squares;
 } access_job;
 
-/* What a request covers of one grain. */
+/* What a request covers of one grain or block. */
 typedef struct {
     size_t skip, count;
     char *values;
 } span;
 
-static span span_in(const access_job *a, uint64_t grain) {
+static span span_over(const access_job *a, uint64_t start, size_t length) {
     const access_request *r = a->request;
-    uint64_t start = grain * GRAIN_ELEMENTS, first = size_max(start, r->first);
-    uint64_t end = size_min(start + GRAIN_ELEMENTS, r->first + r->count);
+    uint64_t first = size_max(start, r->first);
+    uint64_t end = size_min(start + length, r->first + r->count);
     if (first >= end)
         return (span){.values = r->values};
     return (span){first - start, end - first,
@@ -45,14 +45,46 @@ static void access_weights(const access_job *a, span s, char *weights, char *rem
     else if (master && dtype != OSP_FP32)
         values_to_fp32(dtype, weights, 1, wide, s.count);
     else if (remainder)
-        weights_replace(dtype, weights, remainder, s.values, s.count);
+        weights_replace(weights, remainder, remainder_bytes(dtype), s.values, s.count);
     else
         exchange(write, weights, s.values, s.count * dtype_bytes(dtype));
 }
 
+/* A block of compact state shares its scales, so it is edited whole, as fp32 values. */
+static void access_block(const kernel_set *kernels, const access_job *a, span s, char *weights,
+                         compact_block *state, size_t length) {
+    const access_request *r = a->request;
+    state_layout layout = layout_of(a->tensor);
+    if (weights && r->part == OSP_WEIGHTS) {
+        weights_replace((uint16_t *)weights + s.skip, compact_remainder(state) + s.skip, 1,
+                        s.values, s.count);
+        return;
+    }
+    float wide[BLOCK_ELEMENTS], exp_avg[BLOCK_ELEMENTS], exp_avg_sq[BLOCK_ELEMENTS];
+    float *master = weights ? wide : NULL;
+    float *wanted = weights ? wide : r->part == OSP_EXP_AVG ? exp_avg : exp_avg_sq;
+    kernels->grain_export(layout, weights, state, length, master, exp_avg, exp_avg_sq);
+    exchange(r->write, wanted + s.skip, s.values, s.count * sizeof(float));
+    if (r->write)
+        kernels->grain_import(layout, weights, state, length, master, exp_avg, exp_avg_sq);
+}
+
+static void access_compact(const lane *self, const access_job *a, uint64_t grain, char *weights,
+                           char *state) {
+    const tensor *t = a->tensor;
+    uint64_t start = grain * GRAIN_ELEMENTS;
+    for (size_t first = 0; first < GRAIN_ELEMENTS; first += BLOCK_ELEMENTS) {
+        span s = span_over(a, start + first, BLOCK_ELEMENTS);
+        if (s.count > 0)
+            access_block(
+                self->all->kernels, a, s, weights ? weights + first * dtype_bytes(t->dtype) : NULL,
+                compact_block_at(state, t->dtype, first), block_length(t->elements, start + first));
+    }
+}
+
 static void access_gradient(const lane *self, const access_job *a, uint64_t grain, char *gradient) {
     const tensor *t = a->tensor;
-    span s = span_in(a, grain);
+    span s = span_over(a, grain * GRAIN_ELEMENTS, GRAIN_ELEMENTS);
     char *first = gradient + s.skip * dtype_bytes(t->gradient_dtype);
     float scale = (float)a->request->loss_scale;
     if (!a->request->write) {
@@ -75,8 +107,12 @@ static void access_gradient(const lane *self, const access_job *a, uint64_t grai
 static void access_grain(const lane *self, const access_job *a, uint64_t grain, char *primary,
                          char *state) {
     const tensor *t = a->tensor;
+    if (state && t->format == STATE_INT8) {
+        access_compact(self, a, grain, primary, state);
+        return;
+    }
     osp_part part = a->request->part;
-    span s = span_in(a, grain);
+    span s = span_over(a, grain * GRAIN_ELEMENTS, GRAIN_ELEMENTS);
     grain_state arrays = {0};
     if (state)
         arrays = state_of_grain(state, t->dtype, grain_length(t->elements, grain), 0);

@@ -18,7 +18,7 @@ typedef struct {
     CUdevice handle;
     CUcontext context;
     CUmodule module;
-    CUfunction adam, accumulate, combine;
+    CUfunction adam, compact_adam, accumulate, combine;
 } cuda_device;
 
 static cuda_device *cuda_of(device *base) {
@@ -146,6 +146,9 @@ static osp_status cuda_accumulate(device *self, const accumulate_task *task) {
 }
 
 static osp_status cuda_adam(device *self, const adam_task *task) {
+    if (task->format == STATE_INT8)
+        return launch(self, self->compute_stream, cuda_of(self)->compact_adam,
+                      divide_up(task->elements, CUDA_COMPACT_TILE), task);
     return launch(self, self->compute_stream, cuda_of(self)->adam,
                   divide_up(task->elements, CUDA_ADAM_TILE), task);
 }
@@ -215,6 +218,8 @@ static osp_status create_stream(device *self, void **stream) {
 static osp_status load_kernels(cuda_device *self) {
     TRY(CUDA(&self->base, cuModuleLoadData, &self->module, cuda_kernels_image));
     TRY(CUDA(&self->base, cuModuleGetFunction, &self->adam, self->module, "overspill_adam"));
+    TRY(CUDA(&self->base, cuModuleGetFunction, &self->compact_adam, self->module,
+             "overspill_compact_adam"));
     TRY(CUDA(&self->base, cuModuleGetFunction, &self->combine, self->module, "overspill_combine"));
     return CUDA(&self->base, cuModuleGetFunction, &self->accumulate, self->module,
                 "overspill_accumulate");

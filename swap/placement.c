@@ -66,14 +66,14 @@ static osp_status create_training_planes(pager *self, tensor *t, const plan_tens
     store *memory = &self->store;
     uint64_t cached =
         cached_state_elements(t->elements, self->lanes.shape.chunk_grains, homes->cached_chunks);
+    t->format = self->settings.state;
     t->cached_chunks = homes->cached_chunks;
     t->gradient_dtype = gradient_dtype_for(t->dtype, self->sums);
     TRY(plane_create(memory, PLANE_GRADIENT, homes->home[PLANE_GRADIENT], t->elements,
                      dtype_bytes(t->gradient_dtype), &t->gradient));
-    TRY(plane_create(memory, PLANE_STATE, OSP_TIER_HOST, cached, state_bytes(t->dtype),
-                     &t->cached_state));
-    return plane_create(memory, PLANE_STATE, homes->home[PLANE_STATE],
-                        whole_blocks(t->elements) - cached, state_bytes(t->dtype), &t->state);
+    TRY(state_plane_create(memory, OSP_TIER_HOST, layout_of(t), cached, &t->cached_state));
+    return state_plane_create(memory, homes->home[PLANE_STATE], layout_of(t),
+                              whole_blocks(t->elements) - cached, &t->state);
 }
 
 void destroy_training_planes(pager *self, tensor *t) {

@@ -27,6 +27,7 @@ typedef struct {
     plan_tensor *tensors;
     size_t count;
     plan *plan;
+    uint64_t host_need_bytes; /* for the planes that cannot be kept out of host memory */
 } planner;
 
 uint64_t footprint(osp_tier tier, uint64_t bytes, uint64_t page_bytes, uint64_t granule_bytes) {
@@ -80,6 +81,10 @@ static uint64_t cost(const planner *p, osp_tier tier, uint64_t bytes) {
     return footprint(tier, bytes, p->machine->page_bytes, p->machine->granule_bytes);
 }
 
+static uint64_t state_bytes_of(const plan_tensor *t, uint64_t elements) {
+    return state_bytes((state_layout){t->format, t->dtype}, elements);
+}
+
 static uint64_t plane_bytes(const plan_tensor *t, plane_kind kind, bool sums) {
     if (kind == PLANE_WEIGHTS)
         return t->elements * dtype_bytes(t->dtype);
@@ -87,7 +92,7 @@ static uint64_t plane_bytes(const plan_tensor *t, plane_kind kind, bool sums) {
         return 0;
     if (kind == PLANE_GRADIENT)
         return t->elements * dtype_bytes(gradient_dtype_for(t->dtype, sums));
-    return whole_blocks(t->elements) * state_bytes(t->dtype);
+    return state_bytes_of(t, t->elements);
 }
 
 static uint64_t plane_cost(const planner *p, const plan_tensor *t, plane_kind kind, osp_tier tier) {
@@ -97,8 +102,8 @@ static uint64_t plane_cost(const planner *p, const plan_tensor *t, plane_kind ki
 uint64_t plan_disk_bytes(const plan *made, const plan_tensor *t, plane_kind kind, bool sums) {
     uint64_t bytes = plane_bytes(t, kind, sums);
     if (kind == PLANE_STATE)
-        bytes -= state_bytes(t->dtype) *
-                 cached_state_elements(t->elements, made->lanes.chunk_grains, t->cached_chunks);
+        bytes -= state_bytes_of(
+            t, cached_state_elements(t->elements, made->lanes.chunk_grains, t->cached_chunks));
     return round_up(bytes, IO_ALIGNMENT);
 }
 
@@ -164,6 +169,34 @@ static void cache_planes(planner *p, plane_kind kind, tensor_filter wanted, osp_
     }
 }
 
+/* Raises planes onto the device until one does not fit, and returns whether all did. Ever finer
+ * strides spread them through the model. */
+static bool cache_prefix(planner *p, plane_kind kind, tensor_filter wanted, uint64_t *room) {
+    for (size_t stride = SIZE_MAX / 4 + 1; stride > 0; stride /= 2) {
+        for (size_t i = stride - 1; i < p->count; i += 2 * stride) {
+            uint64_t bytes = cost_to_raise(p, &p->tensors[i], kind, wanted, OSP_TIER_DEVICE);
+            if (bytes > *room)
+                return false;
+            if (bytes > 0)
+                p->tensors[i].home[kind] = OSP_TIER_DEVICE;
+            *room -= bytes;
+        }
+    }
+    return true;
+}
+
+/* Takes planes off the host in a fixed order, unlike cache_planes, so that more device memory never
+ * leaves more there. Returns the bytes used. */
+static uint64_t relieve_host(planner *p, uint64_t room) {
+    uint64_t left = room;
+    if (p->host_need_bytes > 0 && cache_prefix(p, PLANE_WEIGHTS, is_trained, &left) &&
+        cache_prefix(p, PLANE_WEIGHTS, is_frozen, &left) &&
+        cache_prefix(p, PLANE_GRADIENT, is_trained, &left))
+        cache_prefix(p, PLANE_STATE, is_otherwise_on_device, &left);
+    p->host_need_bytes = homed_bytes(p, OSP_TIER_HOST);
+    return room - left;
+}
+
 /* In order of traffic saved for each byte. With A micro-batches a step, trained weights move
  * 2A + 1 times, frozen weights and gradients 2A times, and state, which comes last, twice. */
 static void cache_weights_and_gradients(planner *p, osp_tier tier, uint64_t *room) {
@@ -186,7 +219,7 @@ static void cache_state_chunks(planner *p, uint64_t room) {
         uint64_t cached = (uint64_t)(share * (double)chunks + 0.5), bytes;
         for (;; cached--) {
             uint64_t elements = cached_state_elements(t->elements, chunk_grains, cached);
-            bytes = cost(p, OSP_TIER_HOST, elements * state_bytes(t->dtype));
+            bytes = cost(p, OSP_TIER_HOST, state_bytes_of(t, elements));
             if (bytes <= room)
                 break;
         }
@@ -284,6 +317,12 @@ static osp_status plan_device(planner *p, uint64_t grains, uint64_t *used_bytes)
     uint64_t budget = least + room;
     /* A frozen model keeps some outbox, for tensors that are unfrozen later. */
     uint64_t outbox_wish = size_max(unit.gradient_bytes, size_min(unit.weight_bytes, 16 * MIB));
+    uint64_t window_wish = 3 * unit.weight_bytes;
+    /* What the buffers leave however they grow, which rises steadily with the budget. */
+    uint64_t sure_room = size_minus(
+        room,
+        (made->outbox_bytes ? cost(p, OSP_TIER_DEVICE, outbox_wish) : 0) +
+            (made->window_bytes ? cost(p, OSP_TIER_DEVICE, window_wish) - made->window_bytes : 0));
     if (made->outbox_bytes)
         grow_buffer(p, &made->outbox_bytes, outbox_wish, made->window_bytes ? room / 4 : room,
                     &room);
@@ -296,8 +335,9 @@ static osp_status plan_device(planner *p, uint64_t grains, uint64_t *used_bytes)
         made->window_bytes = 0;
     }
     if (made->window_bytes)
-        grow_buffer(p, &made->window_bytes, 3 * unit.weight_bytes, room, &room);
+        grow_buffer(p, &made->window_bytes, window_wish, room, &room);
     if (caches) {
+        room -= relieve_host(p, sure_room);
         cache_weights_and_gradients(p, OSP_TIER_DEVICE, &room);
         cache_planes(p, PLANE_STATE, is_otherwise_on_device, OSP_TIER_DEVICE, &room);
     }
@@ -318,9 +358,15 @@ static void keep_room_for_blobs(planner *p, uint64_t *room) {
 static osp_status plan_host(planner *p, uint64_t available) {
     const swap_settings *settings = p->settings;
     p->plan->blob_bytes = p->machine->expects_blobs ? LEAST_BLOB_BYTES : 0;
-    uint64_t homed = homed_bytes(p, OSP_TIER_HOST) + p->plan->bookkeeping_bytes +
-                     p->plan->blob_bytes + p->machine->reserved_host_bytes;
-    uint64_t least = homed + staging_bytes(p->machine, plan_lanes(settings, p->machine, 0));
+    uint64_t fixed =
+        p->plan->bookkeeping_bytes + p->plan->blob_bytes + p->machine->reserved_host_bytes;
+    uint64_t homed = homed_bytes(p, OSP_TIER_HOST) + fixed;
+    /* Before the commit all weights lie at their floor, even those that the device will cache. */
+    uint64_t loading = 0;
+    for (size_t i = 0; i < p->count && settings->weights.floor == OSP_TIER_HOST; i++)
+        loading += plane_cost(p, &p->tensors[i], PLANE_WEIGHTS, OSP_TIER_HOST);
+    uint64_t least = size_max(loading, p->host_need_bytes + fixed) +
+                     staging_bytes(p->machine, plan_lanes(settings, p->machine, 0));
     TRY(check_fit(OSP_TIER_HOST, least, settings->host_bytes, available));
 
     /* A budget is a cap. One above what the machine has must not summon the OOM killer. */
@@ -352,17 +398,19 @@ static bool pages_weights(const planner *p) {
 
 osp_status plan_make(const swap_settings *settings, const plan_machine *machine, bool sums,
                      plan_tensor *tensors, size_t count, plan *made) {
-    planner p = {settings, machine, sums, tensors, count, made};
+    planner p = {settings, machine, sums, tensors, count, made, 0};
     uint64_t grains = 0;
     for (size_t i = 0; i < count; i++) {
         tensors[i].home[PLANE_WEIGHTS] = settings->weights.floor;
         tensors[i].home[PLANE_GRADIENT] = tensors[i].home[PLANE_STATE] = settings->optimizer.floor;
+        tensors[i].format = settings->state;
         tensors[i].cached_chunks = 0;
         grains += grain_count(tensors[i].elements);
     }
     *made = (plan){
         .bookkeeping_bytes = round_up(grains * BOOKKEEPING_BYTES_PER_GRAIN, machine->page_bytes),
     };
+    p.host_need_bytes = homed_bytes(&p, OSP_TIER_HOST);
     uint64_t on_device;
     TRY(plan_device(&p, grains, &on_device));
     TRY(plan_host(

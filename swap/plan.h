@@ -19,6 +19,7 @@ typedef struct {
     bool frozen;
 
     /* Filled in by the plan. A frozen tensor has only weights. */
+    state_format format;
     osp_tier home[PLANE_KINDS];
     uint64_t cached_chunks; /* of a state on disk: how many chunks live in host memory instead */
 } plan_tensor;

@@ -3,6 +3,7 @@
 
 #include "aio/queue.h"
 #include "base/size.h"
+#include "kernels/layout.h"
 
 #define DEFAULT_BLOCK_BYTES (4 * MIB)
 
@@ -19,6 +20,7 @@ typedef struct {
 typedef struct {
     offload_settings weights;   /* offload_param */
     offload_settings optimizer; /* offload_optimizer: gradients and state */
+    state_format state;         /* may change until the commit, so equality ignores it */
     uint64_t host_bytes, device_bytes;
     uint32_t threads;
     io_choice io;

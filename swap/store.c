@@ -140,16 +140,27 @@ static osp_status create_on_disk(store *self, plane *made) {
     return status;
 }
 
-osp_status plane_create(store *self, plane_kind kind, osp_tier tier, uint64_t elements,
-                        size_t element_bytes, plane *created) {
-    plane made = plane_over(NULL, elements, element_bytes);
-    made.kind = kind;
-    made.tier = elements > 0 ? tier : OSP_TIER_DEVICE;
+static osp_status create_sized(store *self, plane_kind kind, osp_tier tier, uint64_t bytes,
+                               uint64_t grain_bytes, plane *created) {
+    plane made = {.exists = true, .kind = kind, .bytes = bytes, .grain_bytes = grain_bytes};
+    made.tier = bytes > 0 ? tier : OSP_TIER_DEVICE;
     TRY(made.tier == OSP_TIER_DISK ? create_on_disk(self, &made)
                                    : block_create(self, made.tier, made.bytes, &made.ram));
     tally(self, &made, made.bytes);
     *created = made;
     return OSP_OK;
+}
+
+osp_status plane_create(store *self, plane_kind kind, osp_tier tier, uint64_t elements,
+                        size_t element_bytes, plane *created) {
+    return create_sized(self, kind, tier, elements * element_bytes, GRAIN_ELEMENTS * element_bytes,
+                        created);
+}
+
+osp_status state_plane_create(store *self, osp_tier tier, state_layout layout, uint64_t elements,
+                              plane *created) {
+    return create_sized(self, PLANE_STATE, tier, state_bytes(layout, elements),
+                        state_bytes(layout, GRAIN_ELEMENTS), created);
 }
 
 void plane_destroy(store *self, plane *doomed) {

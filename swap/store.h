@@ -52,6 +52,8 @@ disk *store_disk_for(const store *self, plane_kind kind);
 
 osp_status plane_create(store *self, plane_kind kind, osp_tier tier, uint64_t elements,
                         size_t element_bytes, plane *created);
+osp_status state_plane_create(store *self, osp_tier tier, state_layout layout, uint64_t elements,
+                              plane *created);
 void plane_destroy(store *self, plane *doomed);
 
 /* A plane over device memory that something else owns. */

@@ -33,6 +33,7 @@ struct tensor {
 
     /* `cached_chunks` of the state's chunks, evenly spaced, live in `cached_state` instead. */
     plane state, cached_state;
+    state_format format;
     uint64_t cached_chunks;
     bool has_remainder; /* the master may differ from the weights */
     uint64_t updates;
@@ -40,6 +41,10 @@ struct tensor {
     bool update_reads_home;
     adam_factors factors;
 };
+
+static inline state_layout layout_of(const tensor *t) {
+    return (state_layout){t->format, t->dtype};
+}
 
 /* A run of grains: what one task works on. */
 typedef struct {

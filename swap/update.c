@@ -33,6 +33,7 @@ static osp_status update_task(lane *self, void *context, uint64_t index) {
             .state = operand_grain(&state, grain),
             .elements = grain_length(t->elements, part.first_grain + grain),
             .factors = t->factors,
+            .format = t->format,
         });
         operand_seal(self, &weights, grain);
         operand_seal(self, &state, grain);
@@ -91,6 +92,7 @@ osp_status update_on_device(pager *self, tensor *t) {
                                                   .state = t->state.ram.memory,
                                                   .elements = t->elements,
                                                   .factors = t->factors,
+                                                  .format = t->format,
                                               }));
     return t->replica.exists ? fetch_copy(self, t, &t->replica, &t->weights) : OSP_OK;
 }

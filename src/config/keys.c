@@ -64,7 +64,6 @@ const config_key config_keys[] = {
     {"curriculum_learning", REFUSED, IF("enabled")},
     {"data_efficiency", REFUSED, IF("enabled")},
     {"eigenvalue", REFUSED, IF("enabled")},
-    {"overspill.state", CHOICE(SLOT_NONE, "exact"), ENGINE, .advice = "use \"exact\""},
 
     {"train_batch_size", INTEGER(SLOT_TOTAL_BATCH, 1, INT32_MAX), TRAINER},
     {"train_micro_batch_size_per_gpu", INTEGER(SLOT_MICRO_BATCH, 1, INT32_MAX), TRAINER},
@@ -115,6 +114,7 @@ const config_key config_keys[] = {
     {ZERO "zero_quantized_gradients", FLAG(SLOT_QUANTIZED_GRADIENTS)},
     {"overspill.timeout_s", INTEGER(SLOT_TIMEOUT, 1, INT32_MAX), ENGINE},
 
+    {"overspill.state", CHOICE(SLOT_STATE_FORMAT, "exact", "int8"), ENGINE},
     {"overspill.host_memory", SIZE(SLOT_HOST_MEMORY, 1), ENGINE},
     {"overspill.device_memory", SIZE(SLOT_DEVICE_MEMORY, 1), ENGINE},
     {"overspill.threads", INTEGER(SLOT_THREADS, 1, 1024), TUNING},

@@ -82,6 +82,7 @@ typedef enum {
     SLOT_DEVICE_MEMORY,
     SLOT_THREADS,
     SLOT_IO,
+    SLOT_STATE_FORMAT,
     SLOT_COUNT,
 } key_slot;
 

@@ -183,6 +183,7 @@ static void settle_resources(const setting *given, swap_settings *swap) {
     swap->host_bytes = (uint64_t)given[SLOT_HOST_MEMORY].number;
     swap->device_bytes = (uint64_t)given[SLOT_DEVICE_MEMORY].number;
     swap->threads = (uint32_t)given[SLOT_THREADS].number;
+    swap->state = (state_format)number_or(&given[SLOT_STATE_FORMAT], STATE_EXACT);
     swap->io = (io_choice)number_or(&given[SLOT_IO], IO_AUTO);
     if (given[SLOT_BLOCK_SIZE].key)
         swap->block_bytes =

@@ -70,6 +70,7 @@ osp_status ranks_agree_on_config(osp_engine *engine) {
         {"weight_decay", t->adam.weight_decay},
         {"adam_w_mode", t->adam.decoupled_decay},
         {"bias_correction", t->adam.bias_correction},
+        {"overspill.state \"int8\"", engine->pager.settings.state == STATE_INT8},
         {"an initial loss scale", s->initial_scale},
         {"dynamic loss scaling", s->dynamic},
         {"loss_scale_window", (double)s->window},

@@ -78,10 +78,11 @@ template <typename Task, void (*kernel)(Task)> static mock_kernel entry(const ch
     return {name, sizeof(Task), [](const void *task) { kernel(*(const Task *)task); }};
 }
 
-#define KERNEL(name) entry<name##_task, overspill_##name>("overspill_" #name)
+#define KERNEL(name, task) entry<task##_task, overspill_##name>("overspill_" #name)
 
 const mock_kernel *mock_kernel_find(const char *name) {
-    static const mock_kernel kernels[] = {KERNEL(adam), KERNEL(accumulate), KERNEL(combine)};
+    static const mock_kernel kernels[] = {KERNEL(adam, adam), KERNEL(compact_adam, adam),
+                                          KERNEL(accumulate, accumulate), KERNEL(combine, combine)};
     for (const mock_kernel &kernel : kernels)
         if (strcmp(kernel.name, name) == 0)
             return &kernel;

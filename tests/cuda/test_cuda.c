@@ -111,7 +111,9 @@ static osp_statistics expect_bits_of_cpu(setup given) {
     EXPECT_OK(caller_digest(&loop, &digest));
     osp_statistics stats = caller_stats(&loop);
     close_on_gpu(&loop);
-    cr_assert_eq(digest, digest_of_job(&(setup){given.net, .accumulation = given.accumulation}),
+    cr_assert_eq(digest,
+                 digest_of_job(
+                     &(setup){given.net, .accumulation = given.accumulation, .state = given.state}),
                  "floors %d and %d, seed %" PRIu64, given.weights, given.optimizer, mock->seed);
     return stats;
 }
@@ -133,6 +135,14 @@ Test(cuda, every_tier_gives_the_bits_of_the_cpu) {
                 cr_assert(stats.tiers[weights].weight_bytes && stats.tiers[state].state_bytes);
             }
     cr_assert_gt(mock->launches, 0);
+}
+
+Test(cuda, compact_state_gives_the_bits_of_the_cpu) {
+    for (int accumulation = 1; accumulation <= 2; accumulation++) {
+        osp_statistics stats = expect_bits_of_cpu(
+            (setup){LARGE_MODEL, .accumulation = accumulation, .state = STATE_INT8});
+        cr_assert_gt(stats.tiers[OSP_TIER_DEVICE].state_bytes, 0);
+    }
 }
 
 Test(cuda, spare_device_memory_caches_everything) {

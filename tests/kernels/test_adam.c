@@ -42,7 +42,7 @@ static void reference_step(element *at, const osp_adam *adam, int step, double g
 }
 
 static size_t state_size(const adam_task *task) {
-    return whole_blocks(task->elements) * state_bytes(task->dtype);
+    return state_bytes((state_layout){task->format, task->dtype}, task->elements);
 }
 
 static adam_task task_new(dtype_pair pair, size_t count) {

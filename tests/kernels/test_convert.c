@@ -115,7 +115,7 @@ Test(convert, replacing_weights_keeps_the_masters_of_unchanged_ones) {
         uint16_t weights[3], next[] = {narrow(dtype, 1), narrow(dtype, 0), narrow(dtype, 3)};
         void *remainder = guarded_new(3 * remainder_bytes(dtype));
         master_split(dtype, weights, remainder, masters, 3);
-        weights_replace(dtype, weights, remainder, next, 3);
+        weights_replace(weights, remainder, remainder_bytes(dtype), next, 3);
         master_join(dtype, weights, remainder, masters, 3);
         cr_assert(masters[0] == 1.0001F && masters[1] == 0 && masters[2] == 3.0001F);
         guarded_free(remainder, 3 * remainder_bytes(dtype));

@@ -84,7 +84,7 @@ def test_a_model_from_zero_init_survives_a_refusal(swap):
 @pytest.mark.parametrize(
     ("error", "message", "sections"),
     [
-        (UnsupportedError, "int8", {"overspill": {"state": "int8"}}),
+        (UnsupportedError, "int4", {"overspill": {"state": "int4"}}),
         (UnsupportedError, "(?i)lamb", {"optimizer": {"type": "Lamb"}}),
         (UnsupportedError, "scheduler", {"scheduler": {"type": "WarmupLR"}}),
         (InputError, "gradient_clipping", {"gradient_cliping": 1}),

@@ -427,7 +427,8 @@ Test(config, reads_the_overspill_section) {
         "overspill" : {"device_memory" : 4096, "threads" : 8, "io" : "Uring", "state" : "exact"}
     }));
     cr_expect(latest->swap.device_bytes == 4096 && latest->swap.threads == 8);
-    cr_expect_eq(latest->swap.io, IO_URING);
+    cr_expect(latest->swap.io == IO_URING && latest->swap.state == STATE_EXACT);
+    cr_expect_eq(accepted(JSON({"overspill" : {"state" : "int8"}}))->swap.state, STATE_INT8);
     cr_expect_eq(accepted(JSON({"overspill" : {"io" : "threads"}}))->swap.io, IO_THREADS);
 }
 
@@ -461,7 +462,6 @@ Test(config, what_is_not_built_is_refused_by_name) {
     expect_refused(JSON({"optimizer" : {"params" : {"amsgrad" : true}}}), "params.amsgrad");
     expect_refused(JSON({"scheduler" : {"type" : "WarmupLR"}}), "pass a torch scheduler");
     expect_refused(JSON({"zero_optimization" : {"zenflow" : {}}}), "zero_optimization.zenflow");
-    expect_refused(JSON({"overspill" : {"state" : "int8"}}), "overspill.state is \"int8\"");
     expect_refused(JSON({"amp" : {"enabled" : "True"}}), "amp");
     expect_refused(JSON({"tensor_parallel" : {"autotp_size" : 2}}), "tensor_parallel");
     expect_refused(JSON({"managed_gradient_accumulation" : false}),

@@ -5,6 +5,7 @@ test_sources += files(
   'test_budgets.c',
   'test_call_order.c',
   'test_calls.c',
+  'test_compact_state.c',
   'test_faults.c',
   'test_placement.c',
   'test_reference.c',

@@ -27,6 +27,10 @@ Test(placement, floors_and_budgets_give_the_same_sums) {
     try_floors_and_budgets((setup){.accumulation = 2});
 }
 
+Test(placement, floors_and_budgets_give_the_same_compact_bits) {
+    try_floors_and_budgets((setup){.state = STATE_INT8});
+}
+
 /* Returns the digest of the large model in memory, and sets `given` to page that model. */
 static uint64_t page_large_model(setup *given) {
     *given = (setup){LARGE_MODEL, .weights = OSP_TIER_DISK, .optimizer = OSP_TIER_DISK,

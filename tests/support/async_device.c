@@ -401,7 +401,8 @@ static osp_status adam(device *base, const adam_task *task) {
     own->weights = use(self, &wanted, 0, task->weights, count * dtype_bytes(task->dtype));
     own->gradient =
         use(self, &wanted, 1, task->gradient, count * dtype_bytes(task->gradient_dtype));
-    own->state = use(self, &wanted, 2, task->state, whole_blocks(count) * state_bytes(task->dtype));
+    own->state = use(self, &wanted, 2, task->state,
+                     state_bytes((state_layout){task->format, task->dtype}, count));
     return leave(self, enqueue(base->compute_stream, &wanted));
 }
 

@@ -80,6 +80,7 @@ osp_config *config_of(const setup *given) {
     print_if_set(json, "block_size", given->block_bytes);
     print_if_set(json, "queue_depth", given->queue_depth);
     fprintf(json, "}, \"overspill\": {");
+    fprintf(json, "\"state\": \"%s\",", given->state == STATE_INT8 ? "int8" : "exact");
     print_if_set(json, "host_memory", given->host_bytes);
     print_if_set(json, "device_memory", given->device_bytes);
     print_if_set(json, "threads", given->threads);
@@ -404,8 +405,6 @@ uint64_t least_budget(setup given, osp_tier tier) {
 setup with_slack(setup given, uint64_t device_bytes, uint64_t host_bytes) {
     given.device_bytes = least_budget(given, OSP_TIER_DEVICE) + device_bytes;
     given.host_bytes = least_budget(given, OSP_TIER_HOST) + host_bytes;
-    /* Before the commit all weights lie at their floor, even those that the device will cache. */
-    given.load_after_commit |= given.weights == OSP_TIER_HOST && host_bytes < MIB;
     return given;
 }
 

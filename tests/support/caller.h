@@ -49,6 +49,7 @@ extern const osp_adam GROUPS[2];
 typedef struct {
     model net;
     int accumulation;
+    state_format state;
     const char *fp16; /* the members of that section of the config */
     const char *zero; /* likewise, of zero_optimization, in place of "stage": 3 */
     uint32_t timeout_s;

@@ -102,14 +102,15 @@ static uint64_t planned_bytes(osp_tier tier) {
         bytes = cost(tier, made.window_bytes) + cost(tier, made.outbox_bytes) +
                 cost(tier, made.squares_bytes);
     for (const plan_tensor *t = tensors; t < tensors + COUNT; t++) {
+        state_layout layout = {settings.state, t->dtype};
         uint64_t sizes[] = {t->elements * dtype_bytes(t->dtype),
                             t->elements * (sums ? sizeof(float) : dtype_bytes(t->dtype)),
-                            whole_blocks(t->elements) * state_bytes(t->dtype)};
+                            state_bytes(layout, t->elements)};
         for (plane_kind kind = 0; kind < (t->frozen ? 1 : PLANE_KINDS); kind++)
             bytes += t->home[kind] == tier ? cost(tier, sizes[kind]) : 0;
         uint64_t cached =
             cached_state_elements(t->elements, made.lanes.chunk_grains, t->cached_chunks);
-        bytes += tier == OSP_TIER_HOST ? cost(tier, cached * state_bytes(t->dtype)) : 0;
+        bytes += tier == OSP_TIER_HOST ? cost(tier, state_bytes(layout, cached)) : 0;
     }
     return bytes;
 }
@@ -117,6 +118,7 @@ static uint64_t planned_bytes(osp_tier tier) {
 static void describe_seeded_job(uint64_t seed) {
     describe_job();
     sums = random_below(&seed, 2);
+    settings.state = random_below(&seed, 2);
     machine.device_is_host = random_below(&seed, 2);
     machine.page_bytes = random_below(&seed, 2) ? 4 * KIB : 64 * KIB;
     machine.granule_bytes = machine.device_is_host ? machine.page_bytes : 2 * MIB;
@@ -167,4 +169,40 @@ Test(plan, any_budget_above_the_least_works_and_is_kept) {
         raise_budget(&settings.device_bytes, seed);
         raise_budget(&settings.host_bytes, seed);
     }
+}
+
+static uint64_t least_host_bytes(void) {
+    uint64_t refused = 0, works = 4 * GIB;
+    while (works - refused > 1) {
+        settings.host_bytes = (refused + works) / 2;
+        *(make() == OSP_OK ? &works : &refused) = settings.host_bytes;
+    }
+    return works;
+}
+
+Test(plan, more_device_memory_never_needs_more_host_memory) {
+    size_t reliefs = 0;
+    for (uint64_t seed = 0; seed < 30; seed++) {
+        describe_seeded_job(seed);
+        raise_budget(&settings.device_bytes, seed);
+        for (uint64_t before = least_host_bytes(); settings.device_bytes < GIB / 2;) {
+            settings.device_bytes += settings.device_bytes / 16;
+            settings.host_bytes = before;
+            EXPECT_OK(make());
+            settings.host_bytes = before - 1;
+            if (make() == OSP_OK) {
+                before = least_host_bytes();
+                reliefs++;
+            }
+        }
+    }
+    cr_assert_gt(reliefs, 0, "the device's cache never relieves the host");
+}
+
+Test(plan, the_least_host_memory_holds_the_weights_while_they_load) {
+    settings.weights.floor = OSP_TIER_HOST;
+    settings.device_bytes = 4 * WEIGHT_BYTES;
+    settings.host_bytes = WEIGHT_BYTES / 2;
+    EXPECT_ERROR(make(), OSP_ERROR_BUDGET, "needs at least 2.0");
+    make_with_host(WEIGHT_BYTES + MIB);
 }
