@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from . import _core
-from ._errors import UnsupportedError
+from ._errors import InputError, UnsupportedError
 from ._store import Slot
 
 aten = torch.ops.aten
@@ -81,13 +81,23 @@ class LazyTensor(Tensor):
 
     def _sibling(self, like: Tensor) -> Tensor:
         """Another view of the same source."""
-        return type(self)(self._source, like)
+        if not torch.is_inference_mode_enabled():
+            return type(self)(self._source, like)
+        with torch.inference_mode(self.is_inference()):
+            return type(self)(self._source, like)
 
     def _on(self, array: Tensor, first_byte: int = 0) -> Tensor:
         """Applies the recipe to a flat array that starts `first_byte` into the source."""
         offset = int(self.storage_offset()) - first_byte // self.dtype.itemsize
         return array.view(self.dtype).as_strided(self.shape, self.stride(), max(offset, 0))
 
+
+# torch.compile runs operators on paged tensors as they are, and must not trace how.
+_frames: Any = torch._C._dynamo.eval_frame
+_frames.set_code_exec_strategy(
+    LazyTensor.__torch_dispatch__.__code__,
+    _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP),
+)
 
 _Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -100,6 +110,8 @@ def _handler_for(func: Any) -> _Handler:
         return _refuse_reshape
     if func.overloadpacket in _DRAWS:
         return _draw
+    if func.name().startswith("aten::_foreach_"):
+        return _one_by_one
     # Inference mode hands these over whole, and some of them are views only sometimes.
     if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
         return lambda func, args, kwargs: func.decompose(*args, **kwargs)
@@ -133,6 +145,21 @@ def _view(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if isinstance(views, Tensor) and (views.is_conj() or views.is_neg()):
         return func(base.clone(), *rest, **kwargs)
     return _map(views, Tensor, base._sibling)
+
+
+def _one_by_one(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The lists of a foreach operator may span the model, which must not be in memory at once."""
+    count, results = len(args[0]), []
+    # These overloads take a tensor that holds one number for each item.
+    packed = func._schema.arguments[-1].name == "scalars" and isinstance(args[-1], Tensor)
+    if packed:
+        func, args = func.overloadpacket.ScalarList, (*args[:-1], args[-1].tolist())
+    if any(type(a) is list and len(a) != count for a in args):
+        raise InputError(f"the lists given to {func} differ in length")
+    for i in range(count):
+        item = tuple(a[i : i + 1] if type(a) is list else a for a in args)
+        results += (_compute(func, item, kwargs) if _lazy_in(item) else func(*item, **kwargs)) or []
+    return results if func._schema.returns else None
 
 
 def _draw(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -179,19 +206,22 @@ def _copy_out(source: Source, views: list[LazyTensor], overwritten: bool) -> _Ar
 
 
 def _compute(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Runs an operator on one engine's leased weights. Edits, and all else, go through a copy."""
+    """Runs an operator on one unit's leased weights. Edits, and all else, go through a copy."""
     views: dict[Source, list[LazyTensor]] = {}
     for view in _lazy_in((args, kwargs)):
         views.setdefault(view._source, []).append(view)
     targets = [args[i] if i < len(args) else kwargs.get(n) for i, n in _written_arguments(func)]
     edited = {view._source for view in _lazy_in(targets)}
 
-    store = next(iter(views)).slot.store
+    # The window is sure to hold one unit, and no more.
+    first = next(iter(views)).slot
+    store = first.store
     may_lease = store.may_lease()
     arrays: dict[Source, _Array] = {}
     leased: list[Source] = []
     for source, its_views in views.items():
-        leasable = source.part == _core.WEIGHTS and source.slot.store is store and may_lease
+        in_unit = source.slot.store is store and source.slot.unit == first.unit
+        leasable = source.part == _core.WEIGHTS and in_unit and may_lease
         if source.kept is not None:
             arrays[source] = _Array(source.kept)
         elif leasable and source not in edited:

@@ -85,7 +85,7 @@ def test_hugging_face_checkpointing(swap, reentrant):
 
     engines = engine_for(swap, llama()), engine_for(swap, llama(), **PAGED)
     for engine in engines:
-        engine.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        engine.activation_checkpointing_enable({"use_reentrant": reentrant})
     assert_same(*(trained(engine, loss_of) for engine in engines))
     disk = engines[1].stats()["disk"]
     planned = disk["weight_bytes"] + disk["gradient_bytes"] + disk["state_bytes"]
