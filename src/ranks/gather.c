@@ -96,10 +96,13 @@ osp_status serve_gather(unit *u, bool needed) {
     TRY(team_merge(&self->team, &no_room, 1));
     if (no_room)
         return OSP_OK;
+    bool in_use = shell->replica_filled && shell->leases > 0;
     shell->replica_filled = true;
     shell->wanted_at = self->window.clock;
     u->secondary_filled = u->secondary.memory;
-    return transfer_submit(engine, &shell->work, gather_task, u);
+    TRY(transfer_submit(engine, &shell->work, gather_task, u));
+    /* A transport may use its buffer as scratch, so the caller must not read it meanwhile. */
+    return in_use ? lanes_wait(&self->worker, &shell->work) : OSP_OK;
 }
 
 osp_status unit_changed(unit *u) {

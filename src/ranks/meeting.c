@@ -1,7 +1,5 @@
 #include "src/ranks/team.h"
 
-#include "base/log.h"
-
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -41,17 +39,6 @@ osp_status team_meet(team *self, const notice *mine) {
         }
     }
     return OSP_OK;
-}
-
-void team_announce(team *self) {
-    if (self->broken)
-        return;
-    /* The others may be slow to come, so the cause is logged before the wait for them. */
-    log_line(OSP_LOG_WARNING, "rank %d failed: %s", self->rank, osp_last_error());
-    saved_error own = {0};
-    error_save(&own, OSP_ERROR_RANKS);
-    team_meet(self, &(notice){.kind = SAYS_FAILED});
-    error_restore(&own);
 }
 
 osp_status team_merge(team *self, uint64_t *words, size_t count) {

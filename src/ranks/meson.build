@@ -1,4 +1,5 @@
 sources += files(
+  'announce.c',
   'fabric_host.c',
   'gather.c',
   'meeting.c',
