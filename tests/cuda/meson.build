@@ -32,4 +32,4 @@ cuda_paths.set_quoted('KERNELS_PTX', ptx.full_path())
 cuda_paths.set_quoted('COMMAND', overspill_command.full_path())
 configure_file(output: 'cuda_paths.h', configuration: cuda_paths)
 
-test_sources += files('test_cuda.c')
+test_sources += files('test_combine.c', 'test_cuda.c')
