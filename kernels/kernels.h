@@ -7,6 +7,7 @@
 typedef struct {
     const char *name;
     void (*adam)(const adam_task *task);
+    void (*adam_apart)(const adam_apart_task *task);
     void (*accumulate)(const accumulate_task *task);
     void (*combine)(const combine_task *task);
     uint64_t (*checksum)(const void *bytes, size_t size);

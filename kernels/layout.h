@@ -126,6 +126,16 @@ typedef struct {
     state_format format;
 } adam_task;
 
+/* An update of arrays that lie apart, as a caller's own do. There is no remainder. */
+typedef struct {
+    osp_dtype dtype; /* of weights and gradient */
+    void *weights;
+    const void *gradient;
+    float *exp_avg, *exp_avg_sq;
+    uint64_t elements;
+    adam_factors factors;
+} adam_apart_task;
+
 /* sum = add ? sum + source : source, and squares[g] = the sum of squares of its grain g. */
 typedef struct {
     osp_dtype source_dtype;

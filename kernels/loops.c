@@ -165,6 +165,26 @@ static void grain_import(state_layout layout, void *weights, void *state, size_t
     }
 }
 
+FORMULA void adam_apart_element(osp_dtype dtype, adam_factors factors, void *weights,
+                                const void *gradient, float *exp_avg, float *exp_avg_sq, size_t i) {
+    adam_result next = adam_formula(factors, load_value(dtype, weights, i),
+                                    load_value(dtype, gradient, i), exp_avg[i], exp_avg_sq[i]);
+    exp_avg[i] = canonical(next.exp_avg);
+    exp_avg_sq[i] = canonical(next.exp_avg_sq);
+    store_value(dtype, weights, i, canonical(next.master));
+}
+
+FORMULA void adam_apart_typed(osp_dtype dtype, const adam_apart_task *task) {
+    const adam_apart_task t = *task;
+#pragma omp simd
+    for (size_t i = 0; i < t.elements; i++)
+        adam_apart_element(dtype, t.factors, t.weights, t.gradient, t.exp_avg, t.exp_avg_sq, i);
+}
+
+static void adam_apart(const adam_apart_task *task) {
+    WITH_DTYPE(task->dtype, adam_apart_typed, task);
+}
+
 FORMULA void accumulate_grains(osp_dtype dtype, sum_mode mode, const accumulate_task *task) {
     const void *source = task->source;
     void *sum = task->sum;
@@ -252,5 +272,5 @@ static uint64_t checksum(const void *bytes, size_t size) {
     return XXH3_64bits(bytes, size);
 }
 
-const kernel_set KERNEL_SYMBOL = {KERNEL_SET, adam,         accumulate,  combine,
-                                  checksum,   grain_export, grain_import};
+const kernel_set KERNEL_SYMBOL = {KERNEL_SET, adam,     adam_apart,   accumulate,
+                                  combine,    checksum, grain_export, grain_import};

@@ -19,8 +19,8 @@ typedef unsigned long long address;
     { #name, core_##name, METH_VARARGS, NULL }
 
 /* Each file lists its own functions, and module.c adds the lists. */
-extern PyMethodDef bridge_functions[], config_functions[], communicator_functions[],
-    engine_functions[], tensor_functions[];
+extern PyMethodDef adam_functions[], bridge_functions[], config_functions[],
+    communicator_functions[], engine_functions[], tensor_functions[];
 
 /* ---- bridge.c ---- */
 
@@ -32,6 +32,10 @@ PyObject *none_if(bool success);
 /* Converts each item of a list into a new array, which the caller frees. */
 void *to_array(PyObject *list, size_t item_bytes, int (*convert)(PyObject *, void *),
                size_t *count);
+
+/* ---- adam.c ---- */
+
+int to_adam(PyObject *item, void *result);
 
 /* ---- config.c ---- */
 

@@ -1,6 +1,8 @@
 /* Configs, for Python. */
 #include "python/bridge.h"
 
+#include <stdlib.h>
+
 static void free_config(PyObject *capsule) {
     osp_config_free(PyCapsule_GetPointer(capsule, "osp_config"));
 }
@@ -47,9 +49,41 @@ FUNCTION(config_training) {
                          FLAG(t, gather_16bit_weights), FLAG(t, has_optimizer), "adam", adam);
 }
 
+FUNCTION(config_check_filled) {
+    osp_config *config;
+    PARSE("O&", to_config, &config);
+    return none_if(succeeded(osp_config_check_filled(config)));
+}
+
+FUNCTION(config_json) {
+    osp_config *config;
+    char *text;
+    PARSE("O&", to_config, &config);
+    if (!succeeded(osp_config_json(config, &text)))
+        return NULL;
+    PyObject *result = PyUnicode_DecodeFSDefault(text);
+    free(text);
+    return result;
+}
+
+FUNCTION(schedule_lr) {
+    osp_schedule s;
+    int linear;
+    long long warmup_steps, total_steps, iteration;
+    PARSE("ipLLddddL", &s.kind, &linear, &warmup_steps, &total_steps, &s.min_lr, &s.max_lr,
+          &s.min_ratio, &s.final_ratio, &iteration);
+    s.linear_warmup = linear;
+    s.warmup_steps = warmup_steps;
+    s.total_steps = total_steps;
+    return PyFloat_FromDouble(osp_schedule_lr(&s, iteration));
+}
+
 PyMethodDef config_functions[] = {
     ENTRY(config_parse),
     ENTRY(config_load),
     ENTRY(config_training),
+    ENTRY(config_check_filled),
+    ENTRY(config_json),
+    ENTRY(schedule_lr),
     {0},
 };

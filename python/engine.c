@@ -107,14 +107,10 @@ FUNCTION(loss_scale) {
     return CALL(osp_loss_scale, &scale) ? PyFloat_FromDouble(scale) : NULL;
 }
 
-static int to_adam(PyObject *item, void *result) {
-    osp_adam *a = result;
-    int decoupled = 0, corrected = 0;
-    int parsed = PyArg_ParseTuple(item, "dddddpp", &a->lr, &a->beta1, &a->beta2, &a->eps,
-                                  &a->weight_decay, &decoupled, &corrected);
-    a->decoupled_decay = decoupled;
-    a->bias_correction = corrected;
-    return parsed;
+FUNCTION(grad_divide) {
+    double divisor;
+    PARSE_AFTER_ENGINE("d", &divisor);
+    return none_if(CALL(osp_grad_divide, divisor));
 }
 
 FUNCTION(step) {
@@ -152,6 +148,7 @@ FUNCTION(stats) {
 }
 
 PyMethodDef engine_functions[] = {
-    ENTRY(open), ENTRY(close),      ENTRY(configure), ENTRY(commit), ENTRY(sync),
-    ENTRY(wait), ENTRY(loss_scale), ENTRY(step),      ENTRY(stats),  {0},
+    ENTRY(open), ENTRY(close),      ENTRY(configure),   ENTRY(commit), ENTRY(sync),
+    ENTRY(wait), ENTRY(loss_scale), ENTRY(grad_divide), ENTRY(step),   ENTRY(stats),
+    {0},
 };

@@ -3,6 +3,7 @@ cc.has_header('dlpack/dlpack.h', required: true)
 
 python.extension_module(
   '_core',
+  'adam.c',
   'bridge.c',
   'communicator.c',
   'config.c',

@@ -46,7 +46,8 @@ FUNCTION(tensor_query) {
     PARSE_AFTER_ENGINE("I", &id);
     if (!CALL(osp_tensor_query, id, &status))
         return NULL;
-    return Py_BuildValue("NK", PyBool_FromLong(status.has_gradient), (address)status.updates);
+    return Py_BuildValue("NKKK", PyBool_FromLong(status.has_gradient), (address)status.updates,
+                         (address)status.shard_first, (address)status.shard_count);
 }
 
 /* NOLINTBEGIN(performance-no-int-to-ptr): PyTorch gives addresses and streams as integers. */

@@ -1,6 +1,7 @@
 /* A parsed and checked config. */
 #pragma once
 
+#include "src/config/phrase.h"
 #include "swap/settings.h"
 
 typedef struct {
@@ -23,7 +24,14 @@ struct osp_config {
     rank_settings ranks;
     scaler_settings scaler;
     swap_settings swap; /* owns its folder names */
+    struct cJSON *tree; /* with each honoured value in its plainest spelling */
+    phrase needless;    /* the keys that were accepted without use */
+    phrase unfilled;    /* the keys that are "auto", for a trainer to fill in */
 };
 
 /* Refuses hyperparameters that Adam is not defined for. `owner` starts the message. */
 osp_status adam_check(const osp_adam *adam, const char *owner);
+osp_status adam_check_groups(const osp_adam *groups, size_t count);
+
+/* Refuses a list of unfilled keys, unless it is empty. */
+osp_status unfilled_refuse(const phrase *unfilled);

@@ -46,6 +46,7 @@ osp_status engine_leave(osp_engine *engine, osp_status status) {
 
 static osp_status take_training_settings(osp_engine *engine, const osp_config *config) {
     TRY(osp_config_training(config, engine->rank_count, &engine->training));
+    engine->unfilled = config->unfilled;
     engine->scaler = scaler_start(&config->scaler);
     engine->pager.settings.state = config->swap.state;
     engine->rank_settings = config->ranks;
@@ -158,6 +159,7 @@ static void log_placement(const osp_engine *engine) {
 }
 
 static osp_status commit(osp_engine *engine) {
+    TRY(unfilled_refuse(&engine->unfilled));
     trace_close(&engine->trace);
     TRY(trace_open(&engine->trace, engine->pager.count));
     engine->pager.blobs.expected = engine->training.cpu_checkpointing;

@@ -16,7 +16,9 @@ struct osp_engine {
     pthread_mutex_t lock;
 
     osp_training training;
+    phrase unfilled; /* of the config */
     scaler scaler;
+    double gradient_divisor; /* for the next step; 0 is none */
     rank_settings rank_settings;
     int rank_count;
     ranks *ranks;          /* NULL with one rank */

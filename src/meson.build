@@ -1,5 +1,6 @@
 sources += files(
   'activations.c',
+  'adam.c',
   'engine.c',
   'leases.c',
   'scaler.c',

@@ -7,7 +7,6 @@
 #include <fenv.h>
 #include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
 
 static osp_status add_gradient(osp_engine *engine, osp_tensor id, const void *gradient,
                                void *stream) {
@@ -43,6 +42,17 @@ osp_status osp_grad_clear(osp_engine *engine, osp_tensor id) {
     ENGINE_CALL(engine, ANY_PHASE, clear_gradient(engine, id));
 }
 
+osp_status osp_grad_divide(osp_engine *engine, double divisor) {
+    if (!(divisor > 0 && isfinite(divisor)))
+        return FAIL(OSP_ERROR_INPUT, "gradients cannot be divided by %g", divisor);
+    ENGINE_CALL(engine, AFTER_COMMIT, (engine->gradient_divisor = divisor, OSP_OK));
+}
+
+/* What the stored gradients exceed the true ones by. */
+static double excess(const osp_engine *engine) {
+    return engine->scaler.scale * (engine->gradient_divisor > 0 ? engine->gradient_divisor : 1);
+}
+
 osp_status osp_loss_scale(osp_engine *engine, double *scale) {
     REQUIRE(scale);
     ENGINE_CALL(engine, ANY_PHASE, (*scale = engine->scaler.scale, OSP_OK));
@@ -54,11 +64,7 @@ static osp_status check_step(const osp_engine *engine, const osp_adam *groups, s
     else if (!engine->training.has_optimizer)
         return FAIL(OSP_ERROR_INPUT,
                     "a step needs parameter groups, or an optimizer in the config");
-    for (size_t i = 0; i < count; i++) {
-        char owner[48];
-        snprintf(owner, sizeof owner, "parameter group %zu", i);
-        TRY(adam_check(&groups[i], owner));
-    }
+    TRY(adam_check_groups(groups, count));
     for (size_t i = 0; i < engine->pager.count; i++) {
         const tensor *t = engine->pager.tensors[i];
         if (t && engine->parameters[i].leases > 0)
@@ -76,7 +82,7 @@ static osp_status global_norm(osp_engine *engine, double *norm) {
     TRY(gradient_sum_squares(&engine->pager, &sum));
     if (engine->ranks)
         TRY(team_sum(&engine->ranks->team, &sum));
-    *norm = sqrt(sum) / engine->scaler.scale;
+    *norm = sqrt(sum) / excess(engine);
     return OSP_OK;
 }
 
@@ -117,11 +123,14 @@ static osp_status start_updates(osp_engine *engine) {
 static osp_status apply(osp_engine *engine, const osp_adam *groups, size_t count, double norm) {
     /* PyTorch's rule, with its 1e-6. */
     double limit = engine->training.gradient_clipping;
-    double scale = (limit > 0 ? fmin(1, limit / (norm + 1e-6)) : 1) / engine->scaler.scale;
+    double scale = (limit > 0 ? fmin(1, limit / (norm + 1e-6)) : 1) / excess(engine);
+    osp_adam configured = engine->training.adam;
+    configured.lr = osp_schedule_lr(&engine->training.schedule, engine->training.first_iteration +
+                                                                    (int64_t)engine->applied_steps);
     for (size_t i = 0; i < engine->pager.count; i++) {
         tensor *t = engine->pager.tensors[i];
         if (t && t->has_gradient)
-            update_decide(t, count ? &groups[t->role.group] : &engine->training.adam, scale);
+            update_decide(t, count ? &groups[t->role.group] : &configured, scale);
     }
     engine->applied_steps++;
     TRY(scaler_update(&engine->scaler, false));
@@ -139,7 +148,9 @@ static osp_status step(osp_engine *engine, const osp_adam *groups, size_t count,
     TRY(global_norm(engine, &norm));
     if (result)
         *result = (osp_step_result){.applied = isfinite(norm), .gradient_norm = norm};
-    return isfinite(norm) ? apply(engine, groups, count, norm) : skip(engine);
+    osp_status status = isfinite(norm) ? apply(engine, groups, count, norm) : skip(engine);
+    engine->gradient_divisor = 0;
+    return status;
 }
 
 /* The caller's rounding and denormal modes must not reach the norm or Adam's factors. */

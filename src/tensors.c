@@ -124,7 +124,10 @@ static osp_status query(osp_engine *engine, osp_tensor id, osp_tensor_status *st
     REQUIRE(status);
     tensor *t;
     TRY(engine_find(engine, id, &t));
-    *status = (osp_tensor_status){engine_has_gradient(engine, t), t->updates};
+    const parameter *whole = &engine->parameters[id];
+    uint64_t first = size_min(whole->shard_first, whole->elements);
+    *status = (osp_tensor_status){engine_has_gradient(engine, t), t->updates, first,
+                                  size_min(whole->shard_stride, whole->elements - first)};
     return OSP_OK;
 }
 

@@ -77,6 +77,25 @@ typedef struct {
     bool bias_correction;
 } osp_adam;
 
+typedef enum {
+    OSP_SCHEDULE_NONE,   /* max_lr throughout */
+    OSP_SCHEDULE_WARMUP, /* WarmupLR: from min_lr to max_lr */
+    OSP_SCHEDULE_DECAY,  /* WarmupDecayLR: and straight back to min_lr */
+    OSP_SCHEDULE_COSINE, /* WarmupCosineLR: from min_ratio to 1 to final_ratio, times max_lr */
+} osp_schedule_kind;
+
+/* The learning rate of one parameter group over time. */
+typedef struct {
+    osp_schedule_kind kind;
+    bool linear_warmup; /* otherwise logarithmic */
+    int64_t warmup_steps, total_steps;
+    double min_lr, max_lr;
+    double min_ratio, final_ratio;
+} osp_schedule;
+
+/* As in DeepSpeed, `iteration` is -1 for the first update and rises after each applied one. */
+OSP_API double osp_schedule_lr(const osp_schedule *schedule, int64_t iteration);
+
 /* What a training loop needs to know of a config. */
 typedef struct {
     osp_dtype dtype;
@@ -92,6 +111,8 @@ typedef struct {
     int64_t steps_per_print;   /* 0 is never */
     bool has_optimizer;        /* if not, `adam` holds the defaults */
     osp_adam adam;
+    osp_schedule schedule; /* of the first group, where the config lists rates */
+    int64_t first_iteration;
 } osp_training;
 
 typedef struct osp_config osp_config;
@@ -101,8 +122,32 @@ OSP_API osp_status osp_config_parse(const char *text, osp_config **config);
 OSP_API osp_status osp_config_load(const char *path, osp_config **config);
 OSP_API void osp_config_free(osp_config *config);
 
+/* Fails if values are still "auto" for a trainer to fill in. Such a config reads as if it lacked
+ * them. It can open an engine, but osp_configure must replace it before osp_commit. */
+OSP_API osp_status osp_config_check_filled(const osp_config *config);
+
+/* The config as strict JSON, with each honoured value in its plainest spelling. free() the text. */
+OSP_API osp_status osp_config_json(const osp_config *config, char **text);
+
 /* The settings for a job of `ranks` ranks. Fails if train_batch_size does not suit that many. */
 OSP_API osp_status osp_config_training(const osp_config *config, int ranks, osp_training *training);
+
+/* ---- Adam without an engine ---- */
+
+/* Arrays in host memory. No two tensors of a call may overlap. */
+typedef struct {
+    osp_dtype dtype; /* of weights and gradient; there is no master, so each update rounds */
+    uint32_t group;
+    uint64_t elements;
+    uint64_t update; /* this one's number, from 1 */
+    void *weights;
+    const void *gradient;
+    float *exp_avg, *exp_avg_sq;
+} osp_adam_tensor;
+
+/* Updates the tensors in place, on at most `threads` threads, the caller's among them. */
+OSP_API osp_status osp_adam_update(const osp_adam_tensor *tensors, size_t count,
+                                   const osp_adam *groups, size_t group_count, uint32_t threads);
 
 /* ---- Ranks ----
  *
@@ -235,6 +280,10 @@ OSP_API osp_status osp_grad_add(osp_engine *engine, osp_tensor tensor, const voi
                                 void *stream);
 OSP_API osp_status osp_grad_clear(osp_engine *engine, osp_tensor tensor);
 
+/* Makes the next osp_step divide all gradients by `divisor`, at no cost: for a caller that has
+ * summed micro-batches without dividing their losses. */
+OSP_API osp_status osp_grad_divide(osp_engine *engine, double divisor);
+
 /* What to multiply the loss by before the backward pass: 1 unless fp16 is enabled. */
 OSP_API osp_status osp_loss_scale(osp_engine *engine, double *scale);
 
@@ -244,8 +293,9 @@ typedef struct {
 } osp_step_result;
 
 /* Clips the gradients by their global norm, applies Adam to each tensor that has one, and clears
- * them. With no groups, every tensor uses the config's optimizer. No lease may be held. The update
- * goes on in the background, and later calls see its result. `result` may be NULL. */
+ * them. With no groups, every tensor uses the config's optimizer and scheduler. No lease may be
+ * held. The update goes on in the background, and later calls see its result. `result` may be
+ * NULL. */
 OSP_API osp_status osp_step(osp_engine *engine, const osp_adam *groups, size_t group_count,
                             osp_step_result *result);
 
@@ -277,7 +327,8 @@ OSP_API osp_status osp_blob_drop(osp_engine *engine, osp_blob blob);
 
 typedef struct {
     bool has_gradient;
-    uint64_t updates; /* Adam's step count */
+    uint64_t updates;                  /* Adam's step count */
+    uint64_t shard_first, shard_count; /* the elements that this rank holds */
 } osp_tensor_status;
 
 OSP_API osp_status osp_tensor_query(osp_engine *engine, osp_tensor tensor,

@@ -1,6 +1,6 @@
 """Train PyTorch models larger than device memory, from DeepSpeed's JSON."""
 
-from . import _core, checkpointing, utils, zero
+from . import _core, checkpointing, ops, runtime, utils, zero
 from ._distributed import add_config_arguments, init_distributed
 from ._engine import Engine
 from ._errors import (
@@ -15,8 +15,11 @@ from ._initialize import initialize
 
 __version__ = _core.version()
 
+DeepSpeedEngine = Engine
+
 __all__ = [
     "BudgetError",
+    "DeepSpeedEngine",
     "Engine",
     "InputError",
     "OverspillError",
@@ -27,6 +30,8 @@ __all__ = [
     "checkpointing",
     "init_distributed",
     "initialize",
+    "ops",
+    "runtime",
     "utils",
     "zero",
 ]

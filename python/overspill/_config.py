@@ -24,6 +24,8 @@ def _as_json(value: object) -> object:
         return os.fspath(value)
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, numbers.Integral):
+        return int(value)
     if isinstance(value, numbers.Real):
         return float(value)
     raise InputError(f"a config holds only JSON values and paths, not {value!r}")
@@ -70,6 +72,14 @@ class Config:
         dtype_code = training.pop("dtype")
         vars(self).update(training)
         self.dtype = next(dtype for dtype, code in DTYPE_CODES.items() if code == dtype_code)
+
+    def check_filled(self) -> None:
+        """Refuses what is "auto" for a trainer, which may build the model before it fills it in."""
+        _core.config_check_filled(self.handle)
+
+    def as_dict(self) -> dict[str, Any]:
+        """As it was written, with each honoured value in its plainest spelling."""
+        return json.loads(_core.config_json(self.handle), strict=False)  # type: ignore[no-any-return]
 
     def _is_news(self, record: logging.LogRecord) -> bool:
         """zero.Init and initialize read the same config, and one warning is enough."""

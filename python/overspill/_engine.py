@@ -1,18 +1,21 @@
 """The model wrapper that `initialize` returns, with DeepSpeed's loop methods."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+from torch.utils.data import Dataset, Sampler
 
 from . import _core
 from ._activations import paging_checkpoints
 from ._config import Config
 from ._distributed import local_rank, rank
-from ._errors import InputError, UnsupportedError
+from ._errors import InputError, UnsupportedError, logger
+from ._loader import Loader, make_loader
 from ._optimizer import PagedAdam
 from ._paged import PagedTensor, plain
 from ._store import Store
@@ -20,6 +23,8 @@ from ._store import Store
 
 class Engine(nn.Module):
     """Call it as the model, then `backward(loss)` and `step()` once for each micro-batch."""
+
+    training_dataloader: Loader | None = None
 
     def __init__(
         self,
@@ -33,12 +38,15 @@ class Engine(nn.Module):
         self.module = module
         self.optimizer = optimizer
         self.lr_scheduler = lr_scheduler
+        self.config = config.as_dict()
+        self.collate_fn: Any = None
         self.device = store.device
         self.global_rank, self.local_rank, self.world_size = rank(), local_rank(), config.ranks
         self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
         self._store, self._config = store, config
         self._forced_boundary: bool | None = None
         self._step_applied = False
+        self._batch_start = 0  # micro_steps when the batch size was last set
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -100,31 +108,106 @@ class Engine(nn.Module):
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Ends a micro-batch, and updates the weights if it was the last of its batch."""
         optimizer = self._trainer()
-        averaged = self._config.accumulation_steps == 1 or optimizer.loss_was_scaled
-        if not averaged and any(p.grad is not None for p in optimizer.group_numbers()):
-            raise InputError(
-                "with gradient_accumulation_steps, engine.step() needs engine.backward(loss) or "
-                "engine.scale(loss).backward(), which average over the micro-batches"
-            )
         self._step_applied = False
         if self.is_gradient_accumulation_boundary():
-            optimizer.step()
-            self._step_applied = not optimizer.overflow
-            self.global_steps += 1
-            self.global_samples += self.train_batch_size()
-            self.skipped_steps += optimizer.overflow
+            if not optimizer.loss_was_scaled:  # as after a plain loss.backward()
+                optimizer.divisor = self._config.accumulation_steps
+            try:
+                optimizer.step()
+            finally:
+                optimizer.divisor = 1
+            self._count_step(applied=not optimizer.overflow)
             if self._step_applied and self.lr_scheduler is not None:
-                self.lr_scheduler.step(**(lr_kwargs or {}))
+                self._step_scheduler(lr_kwargs or {})
         self.micro_steps += 1
+
+    def _count_step(self, applied: bool) -> None:
+        self._step_applied = applied
+        self.global_steps += 1
+        self.global_samples += self.train_batch_size()
+        self.skipped_steps += not applied
+        interval = self._config.steps_per_print
+        if interval and self.global_steps % interval == 0 and self.global_rank == 0:
+            figures = (
+                self.global_steps,
+                self.skipped_steps,
+                self.get_lr(),
+                self.get_global_grad_norm(),
+            )
+            logger.info("step %d (%d skipped): lr %s, gradient norm %.4g", *figures)
+
+    def _step_scheduler(self, arguments: dict[str, Any]) -> None:
+        # A torch scheduler warns unless the optimizer that it was made for has stepped, and
+        # Accelerate swaps that one for another over the same groups.
+        if made_for := getattr(self.lr_scheduler, "optimizer", None):
+            made_for._opt_called = True
+        self.lr_scheduler.step(**arguments)
 
     def is_gradient_accumulation_boundary(self) -> bool:
         if self._forced_boundary is not None:
             return self._forced_boundary
-        return (self.micro_steps + 1) % self._config.accumulation_steps == 0
+        return (self.micro_steps - self._batch_start + 1) % self._config.accumulation_steps == 0
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
         """Overrides the count of micro-batches, until it is called again."""
         self._forced_boundary = is_boundary
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Changes nothing: gradients cross ranks as rarely as the stage allows."""
+        return contextlib.nullcontext()
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Changes the accumulation steps to suit."""
+        each = self._config.micro_batch_size * self.world_size
+        if train_batch_size < 1 or train_batch_size % each:
+            raise InputError(
+                f"train_batch_size is {train_batch_size}, but must be a positive multiple of the "
+                f"micro-batch times the ranks, {each}"
+            )
+        self._config.accumulation_steps = int(train_batch_size // each)
+        self._batch_start = self.micro_steps
+
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        """Keeps the accumulation steps."""
+        if micro_batch_size < 1:
+            raise InputError(f"the micro-batch must be at least 1, not {micro_batch_size}")
+        self._config.micro_batch_size = micro_batch_size
+
+    def deepspeed_io(
+        self,
+        dataset: Dataset[Any],
+        batch_size: int | None = None,
+        route: str = "train",
+        pin_memory: bool = True,
+        data_sampler: Sampler[Any] | None = None,
+        collate_fn: Any = None,
+        num_local_io_workers: int | None = None,
+    ) -> Loader:
+        """A loader like that of `training_data`. Only the route "train" is shuffled."""
+        collate, workers = collate_fn or self.collate_fn, num_local_io_workers or 0
+        return make_loader(
+            dataset, self._config, collate, batch_size, data_sampler, route == "train", workers
+        )
+
+    def compile(
+        self, backend: Any = "inductor", compile_kwargs: Any = None, **options: Any
+    ) -> None:
+        """Compiles the model in place. `options` go to torch.compile too."""
+        self.module.compile(backend=backend, **{**(compile_kwargs or {}), **options})
+
+    def empty_partition_cache(self) -> None:
+        """Needless: the engine holds what was planned at start-up, and no more."""
+
+    def offload_states(self, *args: object, **kwargs: object) -> None:
+        """Moves nothing, since the config has placed the state for good."""
+        warnings.warn(
+            "offload_states frees nothing: set offload_optimizer, offload_param or "
+            "overspill.device_memory in the config to leave more of the device free",
+            stacklevel=2,
+        )
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        """Needless: see `offload_states`."""
 
     def wait(self) -> None:
         """Finishes the background update. Needed only to time a step."""
@@ -136,13 +219,16 @@ class Engine(nn.Module):
 
     # ---- Results ----
 
-    def module_state_dict(self) -> dict[str, Any]:
+    def module_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any]:
         """The model's `state_dict` as ordinary tensors in host memory. Ties are kept."""
         copies: dict[int, Tensor] = {}
         state = self.module.state_dict(keep_vars=True)
         originals = list(state.items())
         for name, value in originals:
-            if isinstance(value, Tensor):
+            frozen = isinstance(value, nn.Parameter) and not value.requires_grad
+            if frozen and exclude_frozen_parameters:
+                del state[name]
+            elif isinstance(value, Tensor):
                 if id(value) not in copies:
                     is_copy = isinstance(value, PagedTensor)
                     copies[id(value)] = plain(value).detach().to("cpu", copy=not is_copy)
@@ -172,6 +258,12 @@ class Engine(nn.Module):
     def get_lr(self) -> list[float]:
         return [group["lr"] for group in self._trainer().param_groups]
 
+    def get_mom(self) -> list[tuple[float, float]]:
+        return [group["betas"] for group in self._trainer().param_groups]
+
+    def steps_per_print(self) -> int | None:
+        return self._config.steps_per_print or None
+
     def train_micro_batch_size_per_gpu(self) -> int:
         return self._config.micro_batch_size
 
@@ -186,6 +278,18 @@ class Engine(nn.Module):
 
     def zero_optimization_stage(self) -> int:
         return self._config.stage
+
+    def zero_optimization(self) -> bool:
+        return self._config.stage > 0
+
+    def zero_optimization_partition_gradients(self) -> bool:
+        return self._config.stage >= 2
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return self._config.stage == 3
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        return self._config.gather_16bit_weights
 
     def fp16_enabled(self) -> bool:
         return self._config.dtype == torch.float16

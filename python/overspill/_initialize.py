@@ -3,14 +3,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, Dataset
 
 from ._adopt import adopt
 from ._config import Config, ConfigSource
 from ._distributed import init_distributed, local_rank, world_size
 from ._engine import Engine
 from ._errors import InputError, UnsupportedError
+from ._loader import make_loader
 from ._optimizer import PagedAdam
+from .runtime.lr_schedules import from_section
 
 
 def _make_optimizer(given: Any, parameters: Any, config: Config) -> PagedAdam | None:
@@ -19,18 +21,14 @@ def _make_optimizer(given: Any, parameters: Any, config: Config) -> PagedAdam | 
     return PagedAdam.from_torch(given(parameters) if callable(given) else given)
 
 
-def _make_loader(data: Dataset[Any], collate: Any, config: Config) -> DataLoader[Any]:
-    """An iterable data set must divide itself among the ranks."""
-    indexed = not isinstance(data, IterableDataset)
-    sampler: Any = DistributedSampler(data) if indexed and config.ranks > 1 else None
-    return DataLoader(
-        data,
-        config.micro_batch_size,
-        shuffle=indexed and sampler is None,
-        sampler=sampler,
-        collate_fn=collate,
-        drop_last=config.drop_last,
-    )
+def _make_scheduler(given: Any, adam: PagedAdam | None, config: Config) -> Any:
+    if given is not None:
+        makes_one = isinstance(given, type) or (callable(given) and not hasattr(given, "step"))
+        return given(adam) if makes_one else given
+    section = config.as_dict().get("scheduler")
+    if adam and isinstance(section, dict) and section.get("type"):
+        return from_section(adam, section)
+    return None
 
 
 def initialize(
@@ -50,8 +48,8 @@ def initialize(
 ) -> tuple[Engine, PagedAdam | None, DataLoader[Any] | None, Any]:
     """Pages `model` in place and returns (engine, optimizer, data loader, scheduler).
 
-    The arguments are DeepSpeed's. An optimizer passed here overrides the config's. If the job is
-    refused, the model is left as it was.
+    The arguments are DeepSpeed's. An optimizer or scheduler passed here overrides the config's. If
+    the job is refused, the model is left as it was.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -66,16 +64,16 @@ def initialize(
     if hasattr(args, "local_rank"):
         args.local_rank = local_rank()
     parsed = Config(source)
+    parsed.check_filled()
 
     parameters = model.parameters() if model_parameters is None else model_parameters
     adam = _make_optimizer(optimizer, parameters, parsed)
-    if callable(lr_scheduler) and not hasattr(lr_scheduler, "step"):
-        lr_scheduler = lr_scheduler(adam)
-    loader = None
-    if training_data is not None:
-        loader = _make_loader(training_data, collate_fn, parsed)
+    scheduler = _make_scheduler(lr_scheduler, adam, parsed)
+    loader = None if training_data is None else make_loader(training_data, parsed, collate_fn)
 
     store = adopt(model, adam.group_numbers() if adam else {}, parsed)
     if adam:
         adam.attach(store)
-    return Engine(model, store, parsed, adam, lr_scheduler), adam, loader, lr_scheduler
+    engine = Engine(model, store, parsed, adam, scheduler)
+    engine.training_dataloader, engine.collate_fn = loader, collate_fn
+    return engine, adam, loader, scheduler

@@ -8,28 +8,13 @@ import torch
 from . import _core
 from ._config import Config
 from ._errors import InputError, UnsupportedError
+from ._gathered import GatheredTensor
+from ._groups import check_group, group_defaults, hyperparameters
 from ._paged import PagedTensor, take_gradient
 from ._store import Store
+from .ops.adam import DeepSpeedCPUAdam, FusedAdam
 
-
-def _check_group(group: dict[str, Any]) -> None:
-    for setting in ("amsgrad", "maximize", "differentiable"):
-        if group.get(setting):
-            raise UnsupportedError(f"the optimizer's {setting}=True is not supported")
-
-
-def _hyperparameters(group: dict[str, Any]) -> "_core.Adam":
-    _check_group(group)
-    beta1, beta2 = group["betas"]
-    return (
-        group["lr"],
-        beta1,
-        beta2,
-        group["eps"],
-        group["weight_decay"],
-        group["decoupled_weight_decay"],
-        group["bias_correction"],
-    )
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW, DeepSpeedCPUAdam, FusedAdam)
 
 
 class PagedAdam(torch.optim.Optimizer):
@@ -41,26 +26,22 @@ class PagedAdam(torch.optim.Optimizer):
         self.overflow = False
         self.gradient_norm: float | None = None
         self.loss_was_scaled = False
+        self.divisor = 1  # of the gradients, at the next step
         self._original: torch.optim.Optimizer | None = None
         super().__init__(parameters, defaults)
 
     @classmethod
     def from_config(cls, parameters: Any, config: Config) -> "PagedAdam":
-        lr, beta1, beta2, eps, weight_decay, decoupled, corrected = config.adam
-        defaults = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}
-        return cls(
-            parameters,
-            {**defaults, "decoupled_weight_decay": decoupled, "bias_correction": corrected},
-        )
+        return cls(parameters, group_defaults(config.adam))
 
     @classmethod
     def from_torch(cls, original: torch.optim.Optimizer) -> "PagedAdam":
-        if type(original) not in (torch.optim.Adam, torch.optim.AdamW):
+        if type(original) not in _ADAMS:
             raise UnsupportedError(
-                f"the optimizer is a {type(original).__qualname__}; only torch.optim.Adam and "
-                "torch.optim.AdamW are supported"
+                f"the optimizer is a {type(original).__qualname__}; only torch.optim.Adam, "
+                "torch.optim.AdamW and those of overspill.ops.adam are supported"
             )
-        if original.state:
+        if any(original.state.values()):
             raise UnsupportedError("the optimizer has taken steps, and its state would be lost")
         decoupled = type(original) is torch.optim.AdamW
         defaults = {"decoupled_weight_decay": decoupled, "bias_correction": True}
@@ -97,7 +78,7 @@ class PagedAdam(torch.optim.Optimizer):
         return isinstance(parameter, PagedTensor) and parameter._source.slot.store is self._store
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        _check_group(param_group)
+        check_group(param_group)
         super().add_param_group(param_group)
         if self._store is None:
             return
@@ -111,6 +92,8 @@ class PagedAdam(torch.optim.Optimizer):
         assert self._store
         return _core.loss_scale(self._store.handle)
 
+    cur_scale = loss_scale
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         assert self._store
         with torch.enable_grad():
@@ -118,6 +101,8 @@ class PagedAdam(torch.optim.Optimizer):
         parameters = [p for group in self.param_groups for p in group["params"]]
         if not all(map(self._owns, parameters)):
             raise InputError("the model has been initialised again: use its latest engine")
+        if any(isinstance(p, GatheredTensor) for p in parameters):
+            raise InputError("a step cannot be taken inside zero.GatheredParameters")
         unscaled = not self.loss_was_scaled and self.loss_scale != 1
         if unscaled and any(p.grad is not None for p in parameters):
             raise InputError(
@@ -125,9 +110,10 @@ class PagedAdam(torch.optim.Optimizer):
                 "engine.scale(loss).backward(), in place of loss.backward()"
             )
         changing = [p for p in parameters if p.requires_grad]
-        groups = [_hyperparameters(group) for group in self.param_groups]
+        groups = [hyperparameters(group) for group in self.param_groups]
         for parameter in parameters:
             parameter._source.slot.detach_gradient_views()
+        _core.grad_divide(self._store.handle, self.divisor)
         applied, self.gradient_norm = _core.step(self._store.handle, groups)
         self.overflow, self.loss_was_scaled = not applied, False
         if applied:

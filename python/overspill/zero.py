@@ -1,4 +1,4 @@
-"""Building a model without ever holding all of it."""
+"""Building and editing a model without ever holding all of it."""
 
 from contextlib import ContextDecorator
 
@@ -8,16 +8,32 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ._adopt import can_page
 from ._config import Config, ConfigSource
-from ._errors import InputError
+from ._errors import UnsupportedError
+from ._gathered import GatheredParameters
 from ._paged import page_in_place
 from ._store import Slot, Store, default_device
+
+__all__ = [
+    "GatheredParameters",
+    "Init",
+    "register_external_parameter",
+    "unregister_external_parameter",
+]
+
+
+def register_external_parameter(module: nn.Module, parameter: torch.Tensor) -> None:
+    """Needless: a weight is fetched wherever it is used."""
+
+
+unregister_external_parameter = register_external_parameter
 
 
 class Init(ContextDecorator):
     """Within this context, each parameter is paged out as soon as a module registers it.
 
     Pass the config that `initialize` will get. `module` pages a model that already exists.
-    `remote_device` and `pin_memory` are accepted, and the config decides both.
+    With no config, weights wait in `remote_device`: "cpu", or by default the device. The other
+    arguments are DeepSpeed's, and needless.
     """
 
     def __init__(
@@ -30,6 +46,9 @@ class Init(ContextDecorator):
         dtype: torch.dtype | None = None,
         remote_device: str | None = None,
         pin_memory: bool = False,
+        mem_efficient_linear: bool = True,
+        data_parallel_group: torch.distributed.ProcessGroup | None = None,
+        mpu: object = None,
     ) -> None:
         self._enabled, self._dtype = enabled, dtype
         self._store: Store | None = None
@@ -38,7 +57,10 @@ class Init(ContextDecorator):
             return
         source = config if config_dict_or_path is None else config_dict_or_path
         if source is None:
-            raise InputError("zero.Init needs config_dict_or_path, to know where weights may go")
+            offload = {"device": remote_device if remote_device in ("cpu", "nvme") else "none"}
+            source = {"zero_optimization": {"stage": 3, "offload_param": offload}}
+        if mpu is not None or data_parallel_group not in (None, torch.distributed.group.WORLD):
+            raise UnsupportedError("model parallelism (mpu, data_parallel_group) is not supported")
         self._config = Config(source)
         if module is not None:
             for name, parameter in module.named_parameters():

@@ -11,10 +11,15 @@
 #include <stdlib.h>
 #include <string.h>
 
-static osp_status honour(config_draft *draft, const config_key *key, const cJSON *json) {
+static osp_status honour(config_draft *draft, const config_key *key, const cJSON *json,
+                         osp_config *config) {
     setting found, *kept = &draft->settings[key->slot];
     TRY(value_read(key, json, &found));
-    if (!found.key || key->slot == SLOT_NONE)
+    if (found.unfilled) {
+        kept->unfilled = true;
+        phrase_list(&config->unfilled, key->path);
+    }
+    if (!found.key)
         return OSP_OK;
     if (kept->key && kept->number != found.number)
         return FAIL(OSP_ERROR_INPUT, "%s is %s, but its other spelling %s is %s; keep one of them",
@@ -23,7 +28,8 @@ static osp_status honour(config_draft *draft, const config_key *key, const cJSON
     return OSP_OK;
 }
 
-static osp_status read_key(config_draft *draft, const config_key *key, const cJSON *json) {
+static osp_status read_key(config_draft *draft, const config_key *key, const cJSON *json,
+                           osp_config *config) {
     switch (key->use) {
     case KEY_REFUSED:
         return value_is_on(key, json) ? value_refuse(key, json) : OSP_OK;
@@ -34,25 +40,43 @@ static osp_status read_key(config_draft *draft, const config_key *key, const cJS
     case KEY_NEEDLESS: {
         /* Most configs have a dozen of these, all in one section. */
         const char *brief = key_within(key, "zero_optimization");
-        phrase_list(&draft->needless, brief ? brief : key->path);
+        phrase_list(&config->needless, brief ? brief : key->path);
         return OSP_OK;
     }
     default:
         /* The one key that may also be a section has rows for its members. */
         if (cJSON_IsObject(json) && key_is_section(key->path))
             return OSP_OK;
-        return honour(draft, key, json);
+        return honour(draft, key, json, config);
     }
 }
 
-static osp_status read_tree(config_draft *draft, const cJSON *tree, osp_config *config) {
+/* The settings point into the tree, so this comes last. */
+static osp_status tidy_tree(cJSON *tree) {
+    for (const config_key *key = config_keys; key->path; key++) {
+        const cJSON *json = key->slot ? json_find(tree, key->path) : NULL;
+        setting found;
+        if (!json || cJSON_IsObject(json) || value_read(key, json, &found) != OSP_OK || !found.key)
+            continue;
+        cJSON *value = value_tidy(&found);
+        if (!value)
+            return FAIL_NO_MEMORY();
+        json_replace(tree, key->path, value);
+    }
+    return OSP_OK;
+}
+
+static osp_status read_tree(config_draft *draft, cJSON *tree, osp_config *config) {
+    for (key_slot slot = SLOT_NONE + 1; slot < SLOT_COUNT; slot++)
+        draft->settings[slot] = value_default(key_for_slot(slot));
     for (const config_key *key = config_keys; key->path; key++) {
         const cJSON *json = json_find(tree, key->path);
         if (json)
-            TRY(read_key(draft, key, json));
+            TRY(read_key(draft, key, json, config));
     }
     TRY(strays_check(draft, tree));
-    return rules_apply(draft, config);
+    TRY(rules_apply(draft, config));
+    return tidy_tree(tree);
 }
 
 static osp_status read_text(config_draft *draft, const char *text, size_t length,
@@ -62,11 +86,9 @@ static osp_status read_text(config_draft *draft, const char *text, size_t length
     if (!plain)
         return FAIL_NO_MEMORY();
     locale_t callers = uselocale(plain);
-    cJSON *tree = NULL;
-    osp_status status = json_parse(text, length, &tree);
+    osp_status status = json_parse(text, length, &config->tree);
     if (status == OSP_OK)
-        status = read_tree(draft, tree, config);
-    cJSON_Delete(tree);
+        status = read_tree(draft, config->tree, config);
     uselocale(callers);
     freelocale(plain);
     return status;
@@ -87,7 +109,7 @@ static osp_status parse(const char *text, size_t length, osp_config **parsed) {
         osp_config_free(config);
         return status;
     }
-    log_list(OSP_LOG_INFO, "config keys that Overspill does not need: ", &draft.needless);
+    log_list(OSP_LOG_INFO, "config keys that Overspill does not need: ", &config->needless);
     log_list(OSP_LOG_WARNING, "not built, and ignored as harmless to the result: ", &draft.ignored);
     log_list(OSP_LOG_WARNING, "unknown config keys, ignored: ", &draft.unknown);
     log_list(OSP_LOG_WARNING, "", &draft.idle);
@@ -129,9 +151,32 @@ osp_status osp_config_load(const char *path, osp_config **config) {
     return status == OSP_OK ? OSP_OK : FAIL(status, "%.300s: %s", path, osp_last_error());
 }
 
+osp_status unfilled_refuse(const phrase *unfilled) {
+    if (!unfilled->text[0])
+        return OSP_OK;
+    return FAIL(OSP_ERROR_INPUT,
+                "\"auto\" is for a trainer such as Hugging Face's Trainer or Accelerate to fill "
+                "in, but none has; give a value for %s",
+                unfilled->text);
+}
+
+osp_status osp_config_check_filled(const osp_config *config) {
+    if (!config)
+        return FAIL(OSP_ERROR_INPUT, "osp_config_check_filled was given NULL");
+    return unfilled_refuse(&config->unfilled);
+}
+
+osp_status osp_config_json(const osp_config *config, char **text) {
+    if (!config || !text)
+        return FAIL(OSP_ERROR_INPUT, "osp_config_json was given NULL");
+    *text = cJSON_PrintUnformatted(config->tree);
+    return *text ? OSP_OK : FAIL_NO_MEMORY();
+}
+
 void osp_config_free(osp_config *config) {
     if (!config)
         return;
     swap_settings_free(&config->swap);
+    cJSON_Delete(config->tree);
     free(config);
 }

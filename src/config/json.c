@@ -21,8 +21,9 @@ typedef struct {
     const char *original;
     char *copy;
     char *next;
-    char last;   /* the first character of the previous token */
-    char *comma; /* the previous token, if it was a comma after a value */
+    char last;        /* the first character of the previous token */
+    char *comma;      /* the previous token, if it was a comma after a value */
+    char *line_break; /* since the previous token */
     int depth, keys;
 } scanner;
 
@@ -58,9 +59,12 @@ static osp_status blank_comment(scanner *scan) {
     return OSP_OK;
 }
 
+/* In JSON's quotes or Python's. */
 static osp_status scan_string(scanner *scan) {
     char *c = scan->next + 1;
-    for (; *c != '"'; c++) {
+    for (; *c != *scan->next; c++) {
+        if (*c == '"')
+            return fail_at(scan, scan->next, "put this string in double quotes");
         if (*c == '\0' || *c == '\n' || *c == '\r')
             return fail_at(scan, scan->next, "this string is not closed on its line");
         if (*c != '\\')
@@ -70,6 +74,7 @@ static osp_status scan_string(scanner *scan) {
             return fail_at(scan, c, "bad escape; write a backslash as \\\\");
         c++;
     }
+    *scan->next = *c = '"';
     scan->next = c + 1;
     return OSP_OK;
 }
@@ -98,12 +103,22 @@ static osp_status scan_bare(scanner *scan) {
     return fail_at(scan, start, cause.text);
 }
 
+/* DeepSpeed lets a line break stand for the comma between members. */
+static void restore_comma(const scanner *scan) {
+    bool after_value = !strchr("{[:,", scan->last), starts_member = !strchr("}]:,", *scan->next);
+    if (after_value && starts_member && scan->depth > 0 && scan->line_break)
+        *scan->line_break = ',';
+}
+
 static osp_status scan_token(scanner *scan) {
     char *token = scan->next, *comma = scan->comma;
+    restore_comma(scan);
+    scan->line_break = NULL;
     scan->comma = *token == ',' && !strchr("{[:,", scan->last) ? token : NULL;
     scan->last = *token;
     switch (*token) {
     case '"':
+    case '\'':
         return scan_string(scan);
     case '{':
     case '[':
@@ -132,7 +147,9 @@ static osp_status scan_token(scanner *scan) {
 static osp_status build_tree(scanner *scan, size_t length, cJSON **tree) {
     while (*scan->next) {
         char *c = scan->next;
-        if (isspace((unsigned char)*c))
+        if (*c == '\n' || *c == '\r')
+            scan->line_break = scan->next++;
+        else if (isspace((unsigned char)*c))
             scan->next++;
         else if (*c == '#' || starts_with(c, "//") || starts_with(c, "/*"))
             TRY(blank_comment(scan));
@@ -200,4 +217,14 @@ const cJSON *json_find(const cJSON *tree, const char *path) {
             return path[length] ? json_find(member, path + length + 1) : member;
     }
     return NULL;
+}
+
+void json_replace(cJSON *tree, const char *path, cJSON *value) {
+    const char *dot = strrchr(path, '.');
+    const cJSON *parent =
+        dot ? json_find(tree, phrase_format("%.*s", (int)(dot - path), path).text) : tree;
+    cJSON *old = (cJSON *)json_find(tree, path);
+    value->string = old->string;
+    old->string = NULL;
+    cJSON_ReplaceItemViaPointer((cJSON *)parent, old, value);
 }

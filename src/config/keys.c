@@ -6,6 +6,7 @@
 
 #define ZERO "zero_optimization."
 #define PARAMS "optimizer.params."
+#define SCHEDULE "scheduler.params."
 
 /* clang-format off */
 #define FLAG(into) .type = TYPE_FLAG, .slot = (into)
@@ -14,6 +15,7 @@
 #define SIZE(into, from) .type = TYPE_SIZE, .slot = (into), .least = (from), .most = 0x1p62
 #define CHOICE(into, ...) .type = TYPE_CHOICE, .slot = (into), .words = WORDS(__VA_ARGS__)
 #define PAIR(into) .type = TYPE_PAIR, .slot = (into)
+#define RATES(into) .type = TYPE_RATES, .slot = (into)
 #define FOLDERS(into) .type = TYPE_FOLDERS, .slot = (into)
 
 #define TRAINER .automatic = AUTO_TRAINER
@@ -22,6 +24,8 @@
 #define NEEDLESS .use = KEY_NEEDLESS
 #define IGNORED .use = KEY_IGNORED
 #define REFUSED .use = KEY_REFUSED
+#define OR(text) .fallback = (text)
+#define ABOUT(text) .about = (text)
 #define IF(member) .toggle = (member)
 #define UNLESS(...) .words = WORDS(__VA_ARGS__)
 
@@ -33,13 +37,17 @@
 
 /* Keys are read in this order. Refusals lead, so that nobody mends a config that cannot run. */
 const config_key config_keys[] = {
-    {"optimizer.type", CHOICE(SLOT_OPTIMIZER, "Adam", "AdamW"), .advice = "use Adam or AdamW"},
+    {"optimizer.type", CHOICE(SLOT_OPTIMIZER, "Adam", "AdamW"), .advice = "use Adam or AdamW",
+     ABOUT("An optimizer passed in code wins. With neither, the engine only does inference.")},
+    /* In the order of osp_schedule_kind. */
+    {"scheduler.type", CHOICE(SLOT_SCHEDULE, "WarmupLR", "WarmupDecayLR", "WarmupCosineLR"),
+     .advice = "use WarmupLR, WarmupDecayLR or WarmupCosineLR, or pass a scheduler to initialize",
+     ABOUT("A scheduler passed in code wins.")},
     {PARAMS "amsgrad", REFUSED},
     {PARAMS "maximize", REFUSED, .advice = "negate the loss instead"},
     {PARAMS "fp32_optimizer_states", REFUSED, UNLESS("true", "1"), .advice = "set it to true"},
     {PARAMS "max_grad_norm", REFUSED, .advice = "set the top-level gradient_clipping instead"},
     {"max_grad_norm", REFUSED, .advice = "set gradient_clipping instead"},
-    {"scheduler.type", REFUSED, .advice = "pass a torch scheduler to initialize instead"},
     {"managed_gradient_accumulation", REFUSED, UNLESS("true", "1"), .advice = "set it to true"},
     {"gradient_allreduce_op", REFUSED, UNLESS("mean"), .advice = "use \"mean\""},
     {"data_types.buffer_dtype", REFUSED, .advice = "cast the model's buffers yourself"},
@@ -65,64 +73,127 @@ const config_key config_keys[] = {
     {"data_efficiency", REFUSED, IF("enabled")},
     {"eigenvalue", REFUSED, IF("enabled")},
 
-    {"train_batch_size", INTEGER(SLOT_TOTAL_BATCH, 1, INT32_MAX), TRAINER},
-    {"train_micro_batch_size_per_gpu", INTEGER(SLOT_MICRO_BATCH, 1, INT32_MAX), TRAINER},
-    {"gradient_accumulation_steps", INTEGER(SLOT_ACCUMULATION, 1, INT32_MAX), TRAINER},
-    {"gradient_clipping", NUMBER(SLOT_CLIPPING, -INFINITY), TRAINER},
-    {"dataloader_drop_last", FLAG(SLOT_DROP_LAST)},
-    {"activation_checkpointing.cpu_checkpointing", FLAG(SLOT_CPU_CHECKPOINTING), ENGINE},
-    STAGE3("gather_16bit_weights_on_model_save", FLAG(SLOT_GATHER_ON_SAVE), ENGINE),
-    STAGE3("gather_fp16_weights_on_model_save", FLAG(SLOT_GATHER_ON_SAVE), ENGINE),
-    {"steps_per_print", INTEGER(SLOT_STEPS_PER_PRINT, 0, INFINITY), TUNING},
+    {"train_batch_size", INTEGER(SLOT_TOTAL_BATCH, 1, INT32_MAX), TRAINER,
+     ABOUT("Must equal the micro-batch times the accumulation steps times the ranks.")},
+    {"train_micro_batch_size_per_gpu", INTEGER(SLOT_MICRO_BATCH, 1, INT32_MAX), TRAINER,
+     ABOUT("By default, what `train_batch_size` leaves, or 1.")},
+    {"gradient_accumulation_steps", INTEGER(SLOT_ACCUMULATION, 1, INT32_MAX), TRAINER,
+     ABOUT("By default, what the other two leave, or 1. Gradients are summed in fp32.")},
+    {"gradient_clipping", NUMBER(SLOT_CLIPPING, -INFINITY), TRAINER, OR("1.0"),
+     ABOUT("The limit of the global norm; 0 or less is off.")},
+    {"dataloader_drop_last", FLAG(SLOT_DROP_LAST), OR("false"),
+     ABOUT("The loader of `training_data` leaves out a short last batch.")},
+    {"steps_per_print", INTEGER(SLOT_STEPS_PER_PRINT, 0, INFINITY), TUNING, OR("0"),
+     ABOUT("Steps between progress lines in the log; 0 and `Infinity` are never.")},
+    {"activation_checkpointing.cpu_checkpointing", FLAG(SLOT_CPU_CHECKPOINTING), ENGINE,
+     OR("false"), ABOUT("Pages saved activations to host memory, and on to NVMe.")},
 
-    {PARAMS "lr", NUMBER(SLOT_LR, 0), TRAINER},
-    {PARAMS "betas", PAIR(SLOT_BETAS), TRAINER},
-    {PARAMS "eps", NUMBER(SLOT_EPS, 0), TRAINER},
-    {PARAMS "weight_decay", NUMBER(SLOT_WEIGHT_DECAY, 0), TRAINER},
-    {PARAMS "adam_w_mode", FLAG(SLOT_ADAM_W_MODE)},
-    {PARAMS "bias_correction", FLAG(SLOT_BIAS_CORRECTION)},
-    {PARAMS "torch_adam", FLAG(SLOT_TORCH_ADAM)},
+    {PARAMS "lr", NUMBER(SLOT_LR, 0), TRAINER, OR("1e-3"), ABOUT("The learning rate.")},
+    {PARAMS "betas", PAIR(SLOT_BETAS), TRAINER, OR("[0.9, 0.999]"),
+     ABOUT("Each is at least 0 and below 1.")},
+    {PARAMS "eps", NUMBER(SLOT_EPS, 0), TRAINER, OR("1e-8"),
+     ABOUT("Added to the root of the second moment.")},
+    {PARAMS "weight_decay", NUMBER(SLOT_WEIGHT_DECAY, 0), TRAINER, OR("0"),
+     ABOUT("See `adam_w_mode`.")},
+    {PARAMS "adam_w_mode", FLAG(SLOT_ADAM_W_MODE), OR("true"),
+     ABOUT("As in DeepSpeed, `Adam` decouples the decay, like AdamW, unless this is false.")},
+    {PARAMS "bias_correction", FLAG(SLOT_BIAS_CORRECTION), OR("true"),
+     ABOUT("Corrects the moments for their start at zero.")},
+    {PARAMS "torch_adam", FLAG(SLOT_TORCH_ADAM), OR("false"),
+     ABOUT("Makes a decoupled `weight_decay` default to PyTorch's 0.01.")},
 
-    BF16("enabled", FLAG(SLOT_BF16), TRAINER),
-    {"fp16.enabled", FLAG(SLOT_FP16), TRAINER},
-    {"fp16.auto_cast", FLAG(SLOT_AUTO_CAST), ENGINE},
-    {"fp16.loss_scale", NUMBER(SLOT_LOSS_SCALE, 0), ENGINE},
-    {"fp16.initial_scale_power", INTEGER(SLOT_SCALE_POWER, 0, 126), ENGINE},
-    {"fp16.loss_scale_window", INTEGER(SLOT_SCALE_WINDOW, 0, INT32_MAX), ENGINE},
-    {"fp16.hysteresis", INTEGER(SLOT_HYSTERESIS, 0, INT32_MAX), ENGINE},
-    {"fp16.consecutive_hysteresis", FLAG(SLOT_CONSECUTIVE_HYSTERESIS), ENGINE},
-    {"fp16.min_loss_scale", NUMBER(SLOT_MIN_SCALE, 0), ENGINE},
+    {SCHEDULE "warmup_num_steps", INTEGER(SLOT_WARMUP_STEPS, 0, 0x1p53), TRAINER, OR("1000"),
+     ABOUT("Fewer than 2 count as 2.")},
+    {SCHEDULE "warmup_type", CHOICE(SLOT_WARMUP_TYPE, "log", "linear"), OR("log"),
+     ABOUT("The shape of the warm-up.")},
+    {SCHEDULE "last_batch_iteration", INTEGER(SLOT_LAST_ITERATION, -1, 0x1p53), OR("-1"),
+     ABOUT("Where the schedule starts.")},
+    {SCHEDULE "total_num_steps", INTEGER(SLOT_TOTAL_STEPS, 0, 0x1p53), TRAINER,
+     ABOUT("Required by WarmupDecayLR and WarmupCosineLR.")},
+    {SCHEDULE "warmup_min_lr", RATES(SLOT_MIN_LR), TRAINER, OR("0"),
+     ABOUT("Where WarmupLR starts, and WarmupDecayLR starts and ends.")},
+    {SCHEDULE "warmup_max_lr", RATES(SLOT_MAX_LR), TRAINER,
+     ABOUT("By default, the optimizer's `lr` for WarmupLR, but 1e-3 for WarmupDecayLR.")},
+    {SCHEDULE "warmup_min_ratio", NUMBER(SLOT_MIN_RATIO, 0), OR("0"),
+     ABOUT("Where WarmupCosineLR starts, as a share of the optimizer's `lr`.")},
+    {SCHEDULE "cos_min_ratio", NUMBER(SLOT_FINAL_RATIO, 0), OR("1e-4"),
+     ABOUT("Where WarmupCosineLR ends, likewise.")},
+
+    BF16("enabled", FLAG(SLOT_BF16), TRAINER, OR("false"),
+         ABOUT("Weights and gradients in bf16, with fp32 master weights.")),
+    {"fp16.enabled", FLAG(SLOT_FP16), TRAINER, OR("false"),
+     ABOUT("The same in fp16, with loss scaling. Not together with bf16.")},
+    {"fp16.auto_cast", FLAG(SLOT_AUTO_CAST), ENGINE, OR("false"),
+     ABOUT("Casts the model's inputs to fp16.")},
+    {"fp16.loss_scale", NUMBER(SLOT_LOSS_SCALE, 0), ENGINE, OR("0"),
+     ABOUT("A fixed scale; 0 is dynamic scaling, which the next five keys govern.")},
+    {"fp16.initial_scale_power", INTEGER(SLOT_SCALE_POWER, 0, 126), ENGINE, OR("16"),
+     ABOUT("The first scale is 2 to this power.")},
+    {"fp16.loss_scale_window", INTEGER(SLOT_SCALE_WINDOW, 0, INT32_MAX), ENGINE, OR("1000"),
+     ABOUT("Steps without overflow before the scale doubles. Above 0.")},
+    {"fp16.hysteresis", INTEGER(SLOT_HYSTERESIS, 0, INT32_MAX), ENGINE, OR("2"),
+     ABOUT("Overflows before the scale starts to halve. Above 0.")},
+    {"fp16.consecutive_hysteresis", FLAG(SLOT_CONSECUTIVE_HYSTERESIS), ENGINE, OR("false"),
+     ABOUT("Counts only overflows in a row.")},
+    {"fp16.min_loss_scale", NUMBER(SLOT_MIN_SCALE, 0), ENGINE, OR("1"),
+     ABOUT("Above 0. Overflows that go on at this scale end the run.")},
     /* Each spelling in the order of osp_dtype. */
     {"data_types.param_dtype", ENGINE,
-     CHOICE(SLOT_PARAM_DTYPE, "fp32", "bf16", "fp16", "float32", "bfloat16", "float16")},
+     CHOICE(SLOT_PARAM_DTYPE, "fp32", "bf16", "fp16", "float32", "bfloat16", "float16"),
+     ABOUT("Must agree with `bf16` and `fp16`.")},
 
+    {ZERO "stage", INTEGER(SLOT_STAGE, 0, 3), TRAINER, OR("0"),
+     ABOUT("1 shards optimizer state among the ranks, 2 also gradients, 3 also weights.")},
     /* Where a flag stands in place of the section, true means stage 1. */
     {"zero_optimization", FLAG(SLOT_STAGE)},
-    {ZERO "stage", INTEGER(SLOT_STAGE, 0, 3)},
     /* In the order of osp_tier. */
-    {ZERO "offload_param.device", CHOICE(SLOT_WEIGHTS_DEVICE, "none", "cpu", "nvme")},
-    {ZERO "offload_optimizer.device", CHOICE(SLOT_STATE_DEVICE, "none", "cpu", "nvme")},
-    {ZERO "offload_param.nvme_path", FOLDERS(SLOT_WEIGHTS_FOLDERS), ENGINE},
-    {ZERO "offload_optimizer.nvme_path", FOLDERS(SLOT_STATE_FOLDERS), ENGINE},
-    {ZERO "cpu_offload", FLAG(SLOT_STATE_ON_CPU)},
-    {ZERO "cpu_offload_param", FLAG(SLOT_WEIGHTS_ON_CPU)},
+    {ZERO "offload_param.device", CHOICE(SLOT_WEIGHTS_DEVICE, "none", "cpu", "nvme"), TRAINER,
+     OR("none"), ABOUT("The lowest tier for weights. Needs stage 3.")},
+    {ZERO "offload_param.nvme_path", FOLDERS(SLOT_WEIGHTS_FOLDERS), ENGINE,
+     ABOUT("Required with `nvme`. Up to 32 folders are striped.")},
+    {ZERO "offload_optimizer.device", CHOICE(SLOT_STATE_DEVICE, "none", "cpu", "nvme"), TRAINER,
+     OR("none"), ABOUT("The lowest tier for gradients and optimizer state. Needs stage 1 or above.")},
+    {ZERO "offload_optimizer.nvme_path", FOLDERS(SLOT_STATE_FOLDERS), ENGINE,
+     ABOUT("As for weights.")},
+    {ZERO "cpu_offload", FLAG(SLOT_STATE_ON_CPU), OR("false"),
+     ABOUT("The old way to set `offload_optimizer.device` to `cpu`.")},
+    {ZERO "cpu_offload_param", FLAG(SLOT_WEIGHTS_ON_CPU), OR("false"),
+     ABOUT("The old way to set `offload_param.device` to `cpu`.")},
     {ZERO "cpu_offload_params", FLAG(SLOT_WEIGHTS_ON_CPU)},
+    STAGE3("gather_16bit_weights_on_model_save", FLAG(SLOT_GATHER_ON_SAVE), ENGINE, OR("false"),
+           ABOUT("At stage 3, has trainers save the whole model's weights.")),
+    STAGE3("gather_fp16_weights_on_model_save", FLAG(SLOT_GATHER_ON_SAVE), ENGINE),
 
-    {ZERO "zero_hpz_partition_size", INTEGER(SLOT_SECONDARY_RANKS, 0, INT32_MAX), ENGINE},
-    {ZERO "zero_quantized_weights", FLAG(SLOT_QUANTIZED_WEIGHTS)},
-    {ZERO "zero_quantized_nontrainable_weights", FLAG(SLOT_QUANTIZED_FROZEN)},
-    {ZERO "zero_quantized_gradients", FLAG(SLOT_QUANTIZED_GRADIENTS)},
-    {"overspill.timeout_s", INTEGER(SLOT_TIMEOUT, 1, INT32_MAX), ENGINE},
+    {ZERO "zero_hpz_partition_size", INTEGER(SLOT_SECONDARY_RANKS, 0, INT32_MAX), ENGINE, OR("1"),
+     ABOUT("Ranks that share a second copy of the weights, to gather within a node. Stage 3.")},
+    {ZERO "zero_quantized_weights", FLAG(SLOT_QUANTIZED_WEIGHTS), OR("false"),
+     ABOUT("Weights go between ranks in 8 bits. Stage 3.")},
+    {ZERO "zero_quantized_nontrainable_weights", FLAG(SLOT_QUANTIZED_FROZEN), OR("false"),
+     ABOUT("The same for frozen weights.")},
+    {ZERO "zero_quantized_gradients", FLAG(SLOT_QUANTIZED_GRADIENTS), OR("false"),
+     ABOUT("Gradients go between ranks quantised. Stage 3.")},
 
-    {"overspill.state", CHOICE(SLOT_STATE_FORMAT, "exact", "int8"), ENGINE},
-    {"overspill.host_memory", SIZE(SLOT_HOST_MEMORY, 1), ENGINE},
-    {"overspill.device_memory", SIZE(SLOT_DEVICE_MEMORY, 1), ENGINE},
-    {"overspill.threads", INTEGER(SLOT_THREADS, 1, 1024), TUNING},
+    {"overspill.host_memory", SIZE(SLOT_HOST_MEMORY, 1), ENGINE,
+     ABOUT("Per rank. By default, with NVMe, half of the available RAM, shared among a node's "
+           "ranks; without, what the job needs.")},
+    {"overspill.device_memory", SIZE(SLOT_DEVICE_MEMORY, 1), ENGINE,
+     ABOUT("On the CPU, the default is twice the largest unit's weights and gradients, plus what "
+           "is not offloaded.")},
+    {"overspill.state", CHOICE(SLOT_STATE_FORMAT, "exact", "int8"), ENGINE, OR("exact"),
+     ABOUT("`int8` is [compact state](compact-state.md), which changes results slightly.")},
+    {"overspill.timeout_s", INTEGER(SLOT_TIMEOUT, 1, INT32_MAX), ENGINE, OR("1800"),
+     ABOUT("How long to wait for another rank.")},
+    {"overspill.threads", INTEGER(SLOT_THREADS, 1, 1024), TUNING,
+     ABOUT("By default, the cores of one NUMA node in the process's CPU mask.")},
     /* In the order of io_choice. */
-    {"overspill.io", CHOICE(SLOT_IO, "auto", "uring", "threads"), TUNING},
-    {"aio.block_size", SIZE(SLOT_BLOCK_SIZE, 0), TUNING},
-    {"aio.queue_depth", INTEGER(SLOT_QUEUE_DEPTH, 1, 65536), TUNING},
-    {"aio.intra_op_parallelism", INTEGER(SLOT_PARALLELISM, 1, 1024), TUNING},
+    {"overspill.io", CHOICE(SLOT_IO, "auto", "uring", "threads"), TUNING, OR("auto"),
+     ABOUT("`auto` is io_uring unless the kernel refuses it.")},
+    {"aio.block_size", SIZE(SLOT_BLOCK_SIZE, 0), TUNING,
+     ABOUT("The largest I/O request, rounded up to a multiple of 4096.")},
+    {"aio.queue_depth", INTEGER(SLOT_QUEUE_DEPTH, 1, 65536), TUNING,
+     ABOUT("Times the next key, the number of chunks in flight, kept within 2 to 64.")},
+    {"aio.intra_op_parallelism", INTEGER(SLOT_PARALLELISM, 1, 1024), TUNING, OR("1"),
+     ABOUT("See `aio.queue_depth`.")},
     {"aio.thread_count", INTEGER(SLOT_PARALLELISM, 1, 1024), TUNING},
 
     {"wall_clock_breakdown", IGNORED},
@@ -150,7 +221,10 @@ const config_key config_keys[] = {
     {"zero_allow_untested_optimizer", NEEDLESS},
     {"zero_force_ds_cpu_optimizer", NEEDLESS},
     {"checkpoint", NEEDLESS},
-    {"scheduler.params", NEEDLESS},
+    {"seq_parallel_communication_data_type", NEEDLESS},
+    {"use_data_before_expert_parallelism", NEEDLESS},
+    {"graph_harvesting", NEEDLESS},
+    {"timers", NEEDLESS},
     {"optimizer.legacy_fusion", NEEDLESS},
     {PARAMS "fused", NEEDLESS},
     {PARAMS "foreach", NEEDLESS},
@@ -224,6 +298,13 @@ const config_key *key_find(const char *path) {
             return key;
     }
     return NULL;
+}
+
+const config_key *key_for_slot(key_slot slot) {
+    const config_key *key = config_keys;
+    while (key->path && key->slot != slot)
+        key++;
+    return key;
 }
 
 const char *key_within(const config_key *key, const char *section) {

@@ -1,4 +1,5 @@
-/* Every key that Overspill knows, and what it does with each. */
+/* Every key that Overspill knows, and what it does with each. The reader, `overspill plan` and the
+ * manual's reference all come from this table. */
 #pragma once
 
 #include <stdbool.h>
@@ -19,6 +20,7 @@ typedef enum {
     TYPE_SIZE,
     TYPE_CHOICE, /* its number is an index into `words` */
     TYPE_PAIR,
+    TYPE_RATES, /* a learning rate, or a list with one for each parameter group */
     TYPE_FOLDERS,
 } key_type;
 
@@ -49,6 +51,16 @@ typedef enum {
     SLOT_ADAM_W_MODE,
     SLOT_BIAS_CORRECTION,
     SLOT_TORCH_ADAM,
+
+    SLOT_SCHEDULE,
+    SLOT_WARMUP_STEPS,
+    SLOT_WARMUP_TYPE,
+    SLOT_LAST_ITERATION,
+    SLOT_TOTAL_STEPS,
+    SLOT_MIN_LR,
+    SLOT_MAX_LR,
+    SLOT_MIN_RATIO,
+    SLOT_FINAL_RATIO,
 
     SLOT_BF16,
     SLOT_FP16,
@@ -103,6 +115,9 @@ typedef struct {
     const char *const *words;
     const char *toggle; /* the member that switches on a section that is not built */
     const char *advice; /* what to do in place of a refused value */
+    /* On the first spelling of an honoured key. */
+    const char *fallback; /* the default, as a config would write it; NULL if a rule finds it */
+    const char *about;    /* for the manual */
 } config_key;
 
 #define WORDS(...) ((const char *const[]){__VA_ARGS__, NULL})
@@ -111,6 +126,7 @@ typedef struct {
 extern const config_key config_keys[];
 
 const config_key *key_find(const char *path);
+const config_key *key_for_slot(key_slot slot); /* its first spelling */
 bool key_is_section(const char *path);
 
 /* The rest of the key's path if it lies in `section`, at any depth; otherwise NULL. */

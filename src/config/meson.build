@@ -5,6 +5,7 @@ sources += files(
   'keys.c',
   'phrase.c',
   'rules.c',
+  'schedule.c',
   'strays.c',
   'values.c',
 )

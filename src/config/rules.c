@@ -1,4 +1,4 @@
-/* Defaults, and the rules that span keys. */
+/* The rules that span keys. */
 #include "src/config/draft.h"
 
 #include "base/error.h"
@@ -11,8 +11,8 @@ static double number_or(const setting *given, double fallback) {
     return given->key ? given->number : fallback;
 }
 
-static bool flag_or(const setting *given, bool fallback) {
-    return number_or(given, fallback) != 0;
+static bool is_set(const setting *flag) {
+    return flag->number != 0;
 }
 
 static void note_idle(config_draft *draft, const char *path, int stage, int first_stage) {
@@ -56,13 +56,12 @@ static osp_status settle_batch(const setting *given, osp_config *config) {
 
 static void settle_ranks(config_draft *draft, int stage, rank_settings *ranks) {
     const setting *given = draft->settings;
-    *ranks =
-        (rank_settings){.secondary_ranks = 1, .timeout_s = number_or(&given[SLOT_TIMEOUT], 1800)};
+    *ranks = (rank_settings){.secondary_ranks = 1, .timeout_s = given[SLOT_TIMEOUT].number};
     if (stage == 3) {
         ranks->secondary_ranks = (int)fmax(1, given[SLOT_SECONDARY_RANKS].number);
-        ranks->quantized_weights = flag_or(&given[SLOT_QUANTIZED_WEIGHTS], false);
-        ranks->quantized_frozen_weights = flag_or(&given[SLOT_QUANTIZED_FROZEN], false);
-        ranks->quantized_gradients = flag_or(&given[SLOT_QUANTIZED_GRADIENTS], false);
+        ranks->quantized_weights = is_set(&given[SLOT_QUANTIZED_WEIGHTS]);
+        ranks->quantized_frozen_weights = is_set(&given[SLOT_QUANTIZED_FROZEN]);
+        ranks->quantized_gradients = is_set(&given[SLOT_QUANTIZED_GRADIENTS]);
         return;
     }
     for (key_slot slot = SLOT_SECONDARY_RANKS; slot <= SLOT_QUANTIZED_GRADIENTS; slot++)
@@ -90,37 +89,44 @@ osp_status adam_check(const osp_adam *adam, const char *owner) {
     return OSP_OK;
 }
 
+osp_status adam_check_groups(const osp_adam *groups, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        TRY(adam_check(&groups[i], phrase_format("parameter group %zu", i).text));
+    return OSP_OK;
+}
+
 static osp_status settle_optimizer(const setting *given, osp_training *training) {
     training->has_optimizer = given[SLOT_OPTIMIZER].key;
     for (key_slot slot = SLOT_LR; slot <= SLOT_TORCH_ADAM; slot++) {
-        if (given[slot].key && !training->has_optimizer)
+        if ((given[slot].key || given[slot].unfilled) && !training->has_optimizer)
             return FAIL(OSP_ERROR_INPUT, "%s is set, but optimizer.type is not; use Adam or AdamW",
-                        given[slot].key->path);
+                        key_for_slot(slot)->path);
     }
     bool decoupled =
-        given[SLOT_OPTIMIZER].number == OPTIMIZER_ADAMW || flag_or(&given[SLOT_ADAM_W_MODE], true);
-    bool torch_adamw = decoupled && flag_or(&given[SLOT_TORCH_ADAM], false);
+        given[SLOT_OPTIMIZER].number == OPTIMIZER_ADAMW || is_set(&given[SLOT_ADAM_W_MODE]);
+    bool torch_adamw = decoupled && is_set(&given[SLOT_TORCH_ADAM]);
     training->adam = (osp_adam){
-        .lr = number_or(&given[SLOT_LR], 1e-3),
-        .beta1 = number_or(&given[SLOT_BETAS], 0.9),
-        .beta2 = given[SLOT_BETAS].key ? given[SLOT_BETAS].second : 0.999,
-        .eps = number_or(&given[SLOT_EPS], 1e-8),
+        .lr = given[SLOT_LR].number,
+        .beta1 = given[SLOT_BETAS].number,
+        .beta2 = given[SLOT_BETAS].second,
+        .eps = given[SLOT_EPS].number,
         .weight_decay = number_or(&given[SLOT_WEIGHT_DECAY], torch_adamw ? 0.01 : 0),
         .decoupled_decay = decoupled,
-        .bias_correction = flag_or(&given[SLOT_BIAS_CORRECTION], true),
+        .bias_correction = is_set(&given[SLOT_BIAS_CORRECTION]),
     };
     return adam_check(&training->adam, "optimizer.params");
 }
 
 static osp_status settle_dtype(const setting *given, osp_training *training) {
-    bool fp16 = flag_or(&given[SLOT_FP16], false), bf16 = flag_or(&given[SLOT_BF16], false);
+    bool fp16 = is_set(&given[SLOT_FP16]), bf16 = is_set(&given[SLOT_BF16]);
     if (fp16 && bf16)
         return FAIL(OSP_ERROR_INPUT, "fp16.enabled and %s are both true; enable only one",
                     given[SLOT_BF16].key->path);
     training->dtype = fp16 ? OSP_FP16 : bf16 ? OSP_BF16 : OSP_FP32;
-    training->auto_cast = fp16 && flag_or(&given[SLOT_AUTO_CAST], false);
+    training->auto_cast = fp16 && is_set(&given[SLOT_AUTO_CAST]);
     const setting *stated = &given[SLOT_PARAM_DTYPE];
-    if (stated->key && (unsigned)stated->number % OSP_BYTES != training->dtype)
+    bool settled = !given[SLOT_FP16].unfilled && !given[SLOT_BF16].unfilled;
+    if (stated->key && settled && (unsigned)stated->number % OSP_BYTES != training->dtype)
         return FAIL(OSP_ERROR_INPUT,
                     "%s is %s, but fp16.enabled and bf16.enabled select %s; make them agree",
                     stated->key->path, value_show(stated->json).text,
@@ -129,15 +135,15 @@ static osp_status settle_dtype(const setting *given, osp_training *training) {
 }
 
 static osp_status settle_scaler(const setting *given, bool fp16, scaler_settings *scaler) {
-    double fixed_scale = fp16 ? number_or(&given[SLOT_LOSS_SCALE], 0) : 1;
+    double fixed_scale = fp16 ? given[SLOT_LOSS_SCALE].number : 1;
     bool dynamic = fixed_scale == 0;
     *scaler = (scaler_settings){
-        .initial_scale = dynamic ? exp2(number_or(&given[SLOT_SCALE_POWER], 16)) : fixed_scale,
+        .initial_scale = dynamic ? exp2(given[SLOT_SCALE_POWER].number) : fixed_scale,
         .dynamic = dynamic,
-        .window = (int64_t)number_or(&given[SLOT_SCALE_WINDOW], 1000),
-        .hysteresis = (int64_t)number_or(&given[SLOT_HYSTERESIS], 2),
-        .consecutive_hysteresis = flag_or(&given[SLOT_CONSECUTIVE_HYSTERESIS], false),
-        .min_scale = number_or(&given[SLOT_MIN_SCALE], 1),
+        .window = (int64_t)given[SLOT_SCALE_WINDOW].number,
+        .hysteresis = (int64_t)given[SLOT_HYSTERESIS].number,
+        .consecutive_hysteresis = is_set(&given[SLOT_CONSECUTIVE_HYSTERESIS]),
+        .min_scale = given[SLOT_MIN_SCALE].number,
     };
     static const key_slot positive[] = {SLOT_SCALE_WINDOW, SLOT_HYSTERESIS, SLOT_MIN_SCALE};
     for (size_t i = 0; dynamic && i < LENGTH(positive); i++) {
@@ -163,7 +169,7 @@ static const offload_keys state_keys = {"zero_optimization.offload_optimizer", 1
 static osp_status settle_offload(config_draft *draft, const offload_keys *keys, int stage,
                                  offload_settings *offload) {
     const setting *device = &draft->settings[keys->device], *old = &draft->settings[keys->on_cpu];
-    bool on_cpu = flag_or(old, false);
+    bool on_cpu = is_set(old);
     osp_tier lowest = (osp_tier)number_or(device, on_cpu ? OSP_TIER_HOST : OSP_TIER_DEVICE);
     if (on_cpu && lowest != OSP_TIER_HOST)
         return FAIL(OSP_ERROR_INPUT, "%s is true, but %s.device is %s; remove the former",
@@ -183,29 +189,30 @@ static void settle_resources(const setting *given, swap_settings *swap) {
     swap->host_bytes = (uint64_t)given[SLOT_HOST_MEMORY].number;
     swap->device_bytes = (uint64_t)given[SLOT_DEVICE_MEMORY].number;
     swap->threads = (uint32_t)given[SLOT_THREADS].number;
-    swap->state = (state_format)number_or(&given[SLOT_STATE_FORMAT], STATE_EXACT);
-    swap->io = (io_choice)number_or(&given[SLOT_IO], IO_AUTO);
+    swap->state = (state_format)given[SLOT_STATE_FORMAT].number;
+    swap->io = (io_choice)given[SLOT_IO].number;
     if (given[SLOT_BLOCK_SIZE].key)
         swap->block_bytes =
             round_up(size_max((uint64_t)given[SLOT_BLOCK_SIZE].number, 1), IO_ALIGNMENT);
     /* DeepSpeed gives each of its I/O threads a queue of that depth. */
-    swap->queue_depth =
-        (uint32_t)(given[SLOT_QUEUE_DEPTH].number * number_or(&given[SLOT_PARALLELISM], 1));
+    swap->queue_depth = (uint32_t)(given[SLOT_QUEUE_DEPTH].number * given[SLOT_PARALLELISM].number);
 }
 
 osp_status rules_apply(config_draft *draft, osp_config *config) {
     const setting *given = draft->settings;
     osp_training *training = &config->training;
-    training->stage = (int)number_or(&given[SLOT_STAGE], 0);
-    training->gradient_clipping = fmax(number_or(&given[SLOT_CLIPPING], 1), 0);
-    training->drop_last = flag_or(&given[SLOT_DROP_LAST], false);
-    training->cpu_checkpointing = flag_or(&given[SLOT_CPU_CHECKPOINTING], false);
-    training->gather_16bit_weights = flag_or(&given[SLOT_GATHER_ON_SAVE], false);
+    /* A stage still to be filled in may be the one that all other keys need. */
+    training->stage = given[SLOT_STAGE].unfilled ? 3 : (int)given[SLOT_STAGE].number;
+    training->gradient_clipping = fmax(given[SLOT_CLIPPING].number, 0);
+    training->drop_last = is_set(&given[SLOT_DROP_LAST]);
+    training->cpu_checkpointing = is_set(&given[SLOT_CPU_CHECKPOINTING]);
+    training->gather_16bit_weights = is_set(&given[SLOT_GATHER_ON_SAVE]);
     double print_steps = given[SLOT_STEPS_PER_PRINT].number; /* Accelerate sets infinity */
     training->steps_per_print = print_steps < 0x1p62 ? (int64_t)print_steps : 0;
     TRY(settle_batch(given, config));
     settle_ranks(draft, training->stage, &config->ranks);
     TRY(settle_optimizer(given, training));
+    TRY(schedule_settle(given, training));
     TRY(settle_dtype(given, training));
     TRY(settle_scaler(given, training->dtype == OSP_FP16, &config->scaler));
     TRY(settle_offload(draft, &weight_keys, training->stage, &config->swap.weights));

@@ -114,7 +114,7 @@ static osp_status judge_stray(config_draft *draft, const char *section, const cJ
     phrase path = phrase_path(section, member->string);
     guess meant = guess_key(section, member);
     bool near = meant.path.text[0];
-    bool strict = strcmp(section, "optimizer.params") == 0 || strcmp(section, "overspill") == 0;
+    bool strict = strstr(section, ".params") || strcmp(section, "overspill") == 0;
     if (near && (meant.matters || strict))
         return FAIL(OSP_ERROR_INPUT, "unknown key %s, set to %s; did you mean %s%s?", path.text,
                     value_show(member).text, meant.path.text,

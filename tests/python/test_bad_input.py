@@ -84,9 +84,9 @@ def test_a_model_from_zero_init_survives_a_refusal(swap):
 @pytest.mark.parametrize(
     ("error", "message", "sections"),
     [
-        (UnsupportedError, "int4", {"overspill": {"state": "int4"}}),
+        (InputError, "int4", {"overspill": {"state": "int4"}}),
         (UnsupportedError, "(?i)lamb", {"optimizer": {"type": "Lamb"}}),
-        (UnsupportedError, "scheduler", {"scheduler": {"type": "WarmupLR"}}),
+        (UnsupportedError, "OneCycle", {"scheduler": {"type": "OneCycle"}}),
         (InputError, "gradient_clipping", {"gradient_cliping": 1}),
         (InputError, "only JSON values", {"gradient_clipping": object()}),
     ],

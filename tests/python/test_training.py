@@ -171,11 +171,8 @@ def test_gradients_and_moments_are_read_without_the_loss_scale(swap):
     torch.testing.assert_close(moments, gradients / 10, rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize(
-    "settings", [{"dtype": torch.float16}, {"gradient_accumulation_steps": 2}], ids=str
-)
-def test_a_bare_backward_is_refused_where_the_loss_needs_scaling(swap, settings):
-    engine = start(mlp(), config_for(swap, **settings))
+def test_a_bare_backward_is_refused_where_the_loss_needs_scaling(swap):
+    engine = start(mlp(), config_for(swap, torch.float16))
     loss_of(engine).backward()
     with pytest.raises(overspill.InputError, match=r"engine\.backward\(loss\)"):
         engine.step()

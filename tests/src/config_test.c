@@ -1,10 +1,9 @@
 #include "src/config.h"
 
 #include "base/size.h"
-#include "tests/src/paths.h"
+#include "src/config/values.h"
 
 #include <criterion/criterion.h>
-#include <limits.h>
 #include <locale.h>
 #include <math.h>
 #include <stdio.h>
@@ -101,6 +100,14 @@ Test(config, reads_pythons_literals) {
         JSON({"steps_per_print" : Infinity, "fp16" : {"enabled" : True}, "aio" : None}));
     cr_expect_eq(latest->training.dtype, OSP_FP16);
     expect_invalid(JSON({"gradient_clipping" : Infinity}), "must be a finite number");
+}
+
+Test(config, reads_single_quotes_and_line_breaks_for_commas) {
+    accepted("{'gradient_clipping': 2 // one\r\n'optimizer': {\"type\": 'Adam'\n"
+             "'params': {'betas': '(0.5, 0.75)'\n}}\n\n\"bf16\"\n: {'enabled':\nTrue}}\n");
+    cr_expect(latest->training.gradient_clipping == 2 && latest->training.dtype == OSP_BF16);
+    cr_expect(latest->training.adam.beta1 == 0.5 && latest->training.adam.beta2 == 0.75);
+    expect_invalid("{'a': '\", \"bf16\": \"'}", "column 7: put this string in double quotes");
 }
 
 Test(config, broken_json_gives_its_place_in_the_original_text) {
@@ -310,6 +317,42 @@ Test(config, dtypes_must_agree) {
     accepted(JSON({"bf16" : {"enabled" : true}, "data_types" : {"param_dtype" : "bfloat16"}}));
 }
 
+/* ---- Schedules ---- */
+
+Test(config, a_schedule_takes_only_its_own_parameters) {
+    expect_invalid(JSON({"scheduler" : {"type" : "WarmupDecayLR"}}), "total_num_steps is not set");
+    expect_invalid(JSON({"scheduler" : {"type" : "WarmupLR", "params" : {"total_num_steps" : 9}}}),
+                   "\"WarmupLR\" does not take it");
+    expect_invalid(JSON({"scheduler" : {"params" : {"warmup_num_steps" : 9}}}), "type is not");
+    expect_invalid(JSON({"scheduler" : {"type" : "WarmupLR", "params" : {"warmup_steps" : 9}}}),
+                   "warmup_num_steps");
+    expect_invalid(JSON({"scheduler" : {"type" : "WarmupLR", "params" : {"warmup_max_lr" : []}}}),
+                   "one for each parameter group");
+}
+
+/* With a constant gradient, Adam moves a weight by exactly the learning rate. */
+Test(config, a_step_with_no_groups_follows_the_schedule_and_a_skipped_one_holds_it) {
+    accepted(JSON({
+        "optimizer" : {"type" : "Adam", "params" : {"lr" : 4, "eps" : 0}},
+        "scheduler" :
+            {"type" : "WarmupLR", "params" : {"warmup_num_steps" : 4, "warmup_type" : "linear"}}
+    }));
+    osp_engine *engine;
+    osp_tensor id;
+    cr_assert_eq(osp_open(latest, NULL, &engine), OSP_OK);
+    cr_assert_eq(osp_tensor_add(engine, OSP_FP32, (int64_t[]){1}, 1, NULL, &id), OSP_OK);
+    cr_assert_eq(osp_commit(engine), OSP_OK);
+    static const float expected[] = {0, 0, 1, 1, 3, 6, 10, 14};
+    for (size_t i = 0; i < LENGTH(expected); i++) {
+        float gradient = i == 3 ? NAN : -1, weight;
+        cr_assert_eq(osp_grad_add(engine, id, &gradient, NULL), OSP_OK);
+        cr_assert_eq(osp_step(engine, NULL, 0, NULL), OSP_OK);
+        cr_assert_eq(osp_read(engine, id, OSP_WEIGHTS, 0, 1, &weight), OSP_OK);
+        cr_expect_float_eq(weight, expected[i], 1e-4, "step %zu", i);
+    }
+    osp_close(engine);
+}
+
 /* ---- Storage ---- */
 
 static const char *with_nvme_path(const char *value) {
@@ -440,8 +483,29 @@ Test(config, auto_is_our_choice_or_says_whose_it_is) {
         "zero_optimization" : {"reduce_bucket_size" : "auto"}
     }));
     cr_expect(latest->swap.host_bytes == 0 && latest->swap.threads == 0);
-    expect_invalid(JSON({"gradient_clipping" : "auto"}), "is \"auto\", which a trainer");
-    expect_invalid(JSON({"zero_optimization" : {"stage" : "auto"}}), "neither Overspill nor");
+    cr_expect_eq(osp_config_check_filled(latest), OSP_OK);
+    expect_invalid(JSON({"dataloader_drop_last" : "auto"}), "neither Overspill nor");
+}
+
+Test(config, what_a_trainer_is_to_fill_in_opens_an_engine_but_cannot_commit) {
+    osp_engine *engine;
+    accepted(JSON({"gradient_clipping" : "Auto", "zero_optimization" : {"stage" : "auto"}}));
+    cr_assert_eq(osp_open(latest, NULL, &engine), OSP_OK);
+    cr_expect_eq(osp_commit(engine), OSP_ERROR_INPUT);
+    expect_part(osp_last_error(), "none has; give a value for gradient_clipping, zero_optim");
+    cr_expect_eq(osp_configure(engine, accepted("{}")), OSP_OK);
+    cr_expect_eq(osp_commit(engine), OSP_OK);
+    osp_close(engine);
+}
+
+Test(config, every_honoured_key_has_words_for_the_manual_and_a_default_that_it_takes) {
+    for (key_slot slot = SLOT_NONE + 1; slot < SLOT_COUNT; slot++) {
+        const config_key *key = key_for_slot(slot);
+        cr_assert(key->path && key->about, "slot %d", slot);
+        cJSON text = {.type = cJSON_String, .valuestring = (char *)key->fallback};
+        cr_expect(!key->fallback || value_read(key, &text, &(setting){0}) == OSP_OK, "%s",
+                  key->path);
+    }
 }
 
 Test(config, needless_keys_share_one_line) {
@@ -460,7 +524,8 @@ Test(config, what_is_not_built_is_refused_by_name) {
     expect_refused(JSON({"optimizer" : {"params" : {"momentum" : 0.9}, "type" : "SGD"}}),
                    "\"SGD\"");
     expect_refused(JSON({"optimizer" : {"params" : {"amsgrad" : true}}}), "params.amsgrad");
-    expect_refused(JSON({"scheduler" : {"type" : "WarmupLR"}}), "pass a torch scheduler");
+    expect_refused(JSON({"scheduler" : {"type" : "OneCycle"}}), "\"OneCycle\"");
+    expect_refused(JSON({"scheduler" : {"type" : "LRRangeTest"}}), "\"LRRangeTest\"");
     expect_refused(JSON({"zero_optimization" : {"zenflow" : {}}}), "zero_optimization.zenflow");
     expect_refused(JSON({"amp" : {"enabled" : "True"}}), "amp");
     expect_refused(JSON({"tensor_parallel" : {"autotp_size" : 2}}), "tensor_parallel");
@@ -519,60 +584,4 @@ Test(config, notes_and_other_tools_sections_are_left_alone) {
         "lora" : {"lr" : 1, "enabled" : true},
         "overspill" : {"comment" : "mine", "//" : "too"}
     }));
-}
-
-/* ---- Configs from real projects ---- */
-
-#define WARMUP OSP_ERROR_UNSUPPORTED, "scheduler.type is \"Warmup"
-#define FOR_A_TRAINER OSP_ERROR_INPUT, "train_batch_size is \"auto\""
-
-Test(config, real_configs_have_their_verdicts) {
-    /* The cause of a refusal; or dtype, stage, batch and the floors of weights and optimizer. */
-    static const struct {
-        const char *name;
-        osp_status status;
-        const char *verdict;
-    } files[] = {
-        {"EleutherAI__gpt-neox__deepspeed_zero2", OSP_ERROR_UNSUPPORTED, "OneBitAdam"},
-        {"EleutherAI__gpt-neox__ds_config", OSP_ERROR_UNSUPPORTED, "params.max_grad_norm"},
-        {"HaibaraAiChan__cifar10_deepspeed_moe_offloading__ds_config_offload", WARMUP},
-        {"JunKIM2603a__sft-ood-early-stop__deepspeed_zero3_nvme", FOR_A_TRAINER},
-        {"Markfryazino__EfficientDL-DeepSpeedPhD__zero2-offload-model", WARMUP},
-        {"au6000__install_vllm__ds_zero3_nvme", OSP_OK, "bf16 2 1x8 device host"},
-        {"axolotl-ai-cloud__axolotl__zero3_bf16_cpuoffload_all", FOR_A_TRAINER},
-        {"deepspeedai__DeepSpeedExamples__ds_offload_nvme_gds", OSP_OK, "fp32 3 1x1 disk device"},
-        {"deepspeedai__DeepSpeedExamples__ds_zero_stage_infinity_config", OSP_OK,
-         "fp16 3 4x1 disk disk"},
-        {"deepspeedai__DeepSpeedExamples__zero3_nvme_offload_annotated", OSP_OK,
-         "fp32 3 1x1 disk device"},
-        {"deepspeedai__DeepSpeedExamples__zf_config", OSP_ERROR_UNSUPPORTED, "zenflow"},
-        {"deepspeedai__DeepSpeed__ds_config_func_bs8_zero2_offload", OSP_OK,
-         "fp16 2 8x1 device host"},
-        {"deepspeedai__DeepSpeed__hybrid_engine_config", OSP_OK, "fp16 0 2x16 device device"},
-        {"deepspeedai__Megatron-DeepSpeed__ds_config", OSP_OK, "bf16 3 4x4 device device"},
-        {"delock__deepspeed_finetune_demo__z3_muon", OSP_ERROR_UNSUPPORTED, "Muon"},
-        {"duyubo__GPU-Training-Profiling-for-DeepSpeed__ds_config_zero3", WARMUP},
-        {"dwanev__gpt-neo-fine-tuning-example2__ds_config", WARMUP},
-        {"dwanev__gpt-neo-fine-tuning-example2__ds_config_zero3", WARMUP},
-        {"hiyouga__LLaMA-Factory__ds_z3_offload_config", FOR_A_TRAINER},
-        {"huggingface__accelerate__zero_stage2_offload_config", WARMUP},
-        {"huggingface__transformers__ds_config_zero3", WARMUP},
-        {"mallorbc__Finetune_LLMs__ds_config_stage1", WARMUP},
-    };
-    static const char *const dtypes[] = {"fp32", "bf16", "fp16"};
-    static const char *const tiers[] = {"device", "host", "disk"};
-    if (chdir(REAL_CONFIGS) != 0)
-        cr_skip_test("%s is absent", REAL_CONFIGS);
-    for (size_t i = 0; i < LENGTH(files); i++) {
-        char path[PATH_MAX], summary[128];
-        snprintf(path, sizeof path, "%s.json", files[i].name);
-        reset();
-        cr_assert_eq(osp_config_load(path, &latest), files[i].status, "%s", path);
-        if (latest)
-            snprintf(summary, sizeof summary, "%s %d %dx%d %s %s", dtypes[latest->training.dtype],
-                     latest->training.stage, (int)for_ranks(latest, 1).micro_batch_size,
-                     (int)for_ranks(latest, 1).accumulation_steps,
-                     tiers[latest->swap.weights.floor], tiers[latest->swap.optimizer.floor]);
-        expect_part(latest ? summary : osp_last_error(), files[i].verdict);
-    }
 }

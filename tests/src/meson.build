@@ -11,10 +11,6 @@ test_sources += files(
   'test_reference.c',
   'test_trace.c',
 )
-configure_file(
-  output: 'paths.h',
-  configuration: {'REAL_CONFIGS': '"@0@/../shared/configs"'.format(meson.project_source_root())},
-)
 
 header = files('../../include/overspill/overspill.h')
 test(
