@@ -1,4 +1,5 @@
-sources += files('convert.c', 'factors.c', 'select.c')
+kernel_sources = files('convert.c', 'factors.c', 'select.c')
+sources += kernel_sources
 
 simd = ['-fopenmp-simd']
 instruction_sets = {'scalar': ['-fno-tree-vectorize', '-Wno-unknown-pragmas']}
@@ -7,6 +8,8 @@ if host_machine.cpu_family() == 'x86_64'
     'avx2': simd + ['-mavx2'],
     'avx512': simd + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mprefer-vector-width=512'],
   }
+elif host_machine.cpu_family() == 'aarch64'
+  instruction_sets += {'neon': simd}
 endif
 
 kernel_sets = []

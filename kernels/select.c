@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-extern const kernel_set kernels_scalar, kernels_avx2, kernels_avx512;
+extern const kernel_set kernels_scalar, kernels_avx2, kernels_avx512, kernels_neon;
 
 const kernel_set *kernels_available(size_t index) {
     const kernel_set *sets[3] = {0};
@@ -14,6 +14,8 @@ const kernel_set *kernels_available(size_t index) {
         sets[count++] = &kernels_avx512;
     if (__builtin_cpu_supports("avx2"))
         sets[count++] = &kernels_avx2;
+#elif defined(__aarch64__)
+    sets[count++] = &kernels_neon;
 #endif
     sets[count++] = &kernels_scalar;
     return index < count ? sets[index] : NULL;

@@ -19,7 +19,7 @@ empty_driver = shared_module('empty_cuda', '../../base/size.c', link_args: as_dr
 ptx = custom_target(
   input: '../../kernels/cuda.cu',
   output: 'cuda.ptx',
-  depend_files: files('../../kernels/formulas.h', '../../kernels/layout.h'),
+  depend_files: files('../../kernels/compact.h', '../../kernels/formulas.h', '../../kernels/layout.h'),
   command: nvcc_command + ['--ptx', '-o', '@OUTPUT@', '@INPUT@'],
   build_by_default: true,
 )

@@ -17,11 +17,17 @@
         name(set);                                                                                 \
     }
 
+#ifdef __aarch64__
+#define TEST_NATIVE_SETS(suite, name) TEST_ONE_SET(suite, name, neon)
+#else
+#define TEST_NATIVE_SETS(suite, name)                                                              \
+    TEST_ONE_SET(suite, name, avx2) TEST_ONE_SET(suite, name, avx512)
+#endif
+
 /* These head a body that has `set` in scope. */
 #define TEST_VECTOR_SETS(suite, name)                                                              \
     static void name(const kernel_set *set);                                                       \
-    TEST_ONE_SET(suite, name, avx2)                                                                \
-    TEST_ONE_SET(suite, name, avx512)                                                              \
+    TEST_NATIVE_SETS(suite, name)                                                                  \
     static void name(const kernel_set *set)
 
 #define TEST_EACH_SET(suite, name)                                                                 \
