@@ -154,6 +154,12 @@ def test_io_ends_with_a_section_to_paste(folder: Path) -> None:
     assert json.loads("{" + last_line + "}")["aio"].keys() == {"block_size", "queue_depth"}
 
 
+def test_step_with_compact_state(folder: Path) -> None:
+    report = bench("step", folder, "--params", "4e6", "--host-memory", "2MiB", "--state", "int8")
+    assert report["job"]["state"] == "int8"
+    assert report["disk"]["state_bytes"] == pytest.approx(3.25 * 4e6, rel=0.05)
+
+
 @pytest.mark.parametrize(
     ("dtype", "read", "written"), [("bf16", 14, 12), ("fp16", 16, 14), ("fp32", 16, 12)]
 )

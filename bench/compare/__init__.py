@@ -1,0 +1,1 @@
+"""Times Overspill against DeepSpeed and plain PyTorch. `./dev bench` runs it."""

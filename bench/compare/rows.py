@@ -1,0 +1,181 @@
+"""The table's rows: what each compares, and its target."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from .jobs import Step, Update, llama
+from .runner import Figures, Runner
+
+FULL_PARAMETERS = 1.26e9
+STATE_BYTES = {"exact": 10, "int8": 3.25}
+
+
+@dataclass
+class Line:
+    """One comparison. Its ratio is the peer's time over Overspill's."""
+
+    case: str
+    target: float
+    own: Figures
+    peer: Figures
+    peer_name: str = "DeepSpeed"
+    limit_seconds: float = 0
+    disk_share: float = 0
+    # The rest of the target, in words, and whether each part holds.
+    conditions: dict[str, bool] = field(default_factory=dict)
+
+    @property
+    def ratio(self) -> float:
+        return self.peer["seconds"] / self.own["seconds"]
+
+    @property
+    def met(self) -> bool:
+        return self.ratio >= self.target and all(self.conditions.values())
+
+
+def scaled(runner: Runner, parameters: float) -> float:
+    return parameters * runner.parameters / FULL_PARAMETERS
+
+
+def least_traffic(job: Step, parameters: float, cache_bytes: float) -> float:
+    """Disk bytes a step, if all of host_memory caches the planes that move most."""
+    passes = 2 * job.accumulate
+    gradient_bytes = 4 if job.accumulate > 1 else 2
+    planes = [(2, passes + 1), (gradient_bytes, passes), (STATE_BYTES[job.state], 2)]
+    traffic = 0.0
+    for width, moves in [(2, passes)] if job.lora else planes:
+        cached = min(cache_bytes, width * parameters)
+        cache_bytes -= cached
+        traffic += moves * (width * parameters - cached)
+    return traffic
+
+
+def compute_seconds(runner: Runner, job: Step, passes: Figures) -> float:
+    """Plain PyTorch's passes and Overspill's update, with every core busy."""
+    kernel = runner.kernel(job.state)
+    update = 0 if job.lora else kernel["seconds"] * passes["parameters"] / kernel["parameters"]
+    return job.accumulate * passes["cpu_seconds"] / len(os.sched_getaffinity(0)) + update
+
+
+def time_deepspeed(runner: Runner, job: Step) -> Figures:
+    return runner.time(job._replace(engine="deepspeed", state="exact"))
+
+
+def against_deepspeed(
+    runner: Runner, case: str, target: float, job: Step, ram_share: float = 1
+) -> Line:
+    peer = time_deepspeed(runner, job)
+    ram_bytes = ram_share * peer["ram_bytes"]
+    on_disk = job.offload == "nvme"
+    own = runner.time_within(job, ram_bytes) if on_disk else runner.time(job)
+    passes = runner.time(Step("passes", job.width, job.layers, lora=job.lora))
+    line = Line(case, target, own, peer, limit_seconds=compute_seconds(runner, job, passes))
+    line.conditions["RAM"] = own["ram_bytes"] <= ram_bytes
+    if on_disk:
+        traffic = least_traffic(job, own["parameters"], own["host_bytes"])
+        line.limit_seconds = max(line.limit_seconds, traffic / runner.disk_rate())
+        line.disk_share = own["disk_bytes"] / own["seconds"] / runner.disk_rate()
+    return line
+
+
+def on_nvme(
+    case: str, target: float, ram_share: float = 1, **changes: Any
+) -> Callable[[Runner], list[Line]]:
+    def row(runner: Runner) -> list[Line]:
+        job = llama(runner.parameters)._replace(**changes)
+        return [against_deepspeed(runner, case, target, job, ram_share)]
+
+    return row
+
+
+def exact(runner: Runner) -> list[Line]:
+    [line] = on_nvme("exact state, no more RAM", 3)(runner)
+    line.conditions["disk at 90% of fio"] = line.disk_share >= 0.9
+    return [line]
+
+
+def on_cpu(runner: Runner) -> list[Line]:
+    job = llama(scaled(runner, 5.4e8))._replace(offload="cpu")
+    return [against_deepspeed(runner, "offload to cpu, less RAM", 2.5, job)]
+
+
+def adam_path(runner: Runner) -> list[Line]:
+    own = runner.kernel("exact")
+    peer = runner.time(Update("deepspeed", 4, int(own["parameters"] / 4), casts=True))
+    return [Line("Adam from bf16 gradients to bf16 weights", 2, own, peer)]
+
+
+def stand_alone(runner: Runner) -> list[Line]:
+    large, small = (8, int(scaled(runner, 2.5e7))), (max(1, int(scaled(runner, 4000))), 2048)
+    lines = []
+    for kind, shape in {"large": large, "many small": small}.items():
+        peers = {"DeepSpeed": "deepspeed", "PyTorch": "torch"}
+        times = {name: runner.time(Update(engine, *shape)) for name, engine in peers.items()}
+        best = min(times, key=lambda name: times[name]["seconds"])
+        own = runner.time(Update("overspill", *shape))
+        lines.append(Line(f"fp32 optimizer, {kind} tensors", 1, own, times[best], best))
+    return lines
+
+
+def start_up(runner: Runner) -> list[Line]:
+    job = llama(runner.parameters)
+    peer = time_deepspeed(runner, job)
+    own = runner.time_within(job, peer["ram_bytes"])
+    own, peer = ({"seconds": figures["startup_seconds"]} for figures in (own, peer))
+    return [Line("start-up to the end of the second update", 2, own, peer)]
+
+
+def overlap(runner: Runner) -> list[Line]:
+    job = llama(runner.parameters)
+    short = runner.time_within(job, time_deepspeed(runner, job)["ram_bytes"])
+    io_seconds = short["disk_bytes"] / runner.disk_rate()
+    passes = runner.time(job._replace(engine="passes", wanted_seconds=round(io_seconds, 2)))
+    job = job._replace(tokens=int(passes["tokens"]), host_bytes=int(short["host_bytes"]))
+    own = runner.time(job)
+    io_seconds = own["disk_bytes"] / runner.disk_rate()
+    limit = max(io_seconds, compute_seconds(runner, job, passes))
+    case = f"compute as long as I/O ({job.tokens} tokens)"
+    return [
+        Line(case, 1 / 1.1, own, {"seconds": limit}, "limit", limit, io_seconds / own["seconds"])
+    ]
+
+
+def all_fits(runner: Runner) -> list[Line]:
+    job = llama(1e7)._replace(offload="none", steps=50)
+    own, peer = runner.time(job), runner.time(job._replace(engine="torch"))
+    return [Line("1e7 parameters that all fit, fp32", 1 / 1.1, own, peer, "PyTorch")]
+
+
+def scaling(runner: Runner) -> list[Line]:
+    def time(parameters: float, depth: int = 1) -> Figures:
+        job = llama(scaled(runner, parameters), depth)
+        return runner.time(job._replace(host_bytes=int(scaled(runner, 3 * parameters))))
+
+    base, lines = time(1e9), []
+    for case, own in {
+        "a tenth of the parameters": time(1e8),
+        "ten times the tensors": time(1e9, 10),
+    }.items():
+        pro_rata = {"seconds": base["seconds"] * own["parameters"] / base["parameters"]}
+        line = Line(case, 1 / 1.15, own, pro_rata, "pro rata")
+        line.conditions["at most 1.15x"] = line.ratio <= 1.15
+        lines.append(line)
+    return lines
+
+
+ROWS: dict[str, Callable[[Runner], list[Line]]] = {
+    "exact": exact,
+    "quarter": on_nvme("exact state, a quarter of the RAM", 2, ram_share=1 / 4),
+    "compact": on_nvme("compact state, no more RAM", 6, state="int8"),
+    "accumulate": on_nvme("eight micro-batches, no more RAM", 2, accumulate=8, steps=1),
+    "lora": on_nvme("LoRA on a base on NVMe, no more RAM", 1.5, lora=True),
+    "cpu": on_cpu,
+    "adam": adam_path,
+    "optimizer": stand_alone,
+    "startup": start_up,
+    "overlap": overlap,
+    "small": all_fits,
+    "scaling": scaling,
+}

@@ -1,0 +1,132 @@
+"""Takes each measurement once, in a process of its own, and keeps the figures in a file."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from against_fio import fio_best
+
+from .jobs import Step, Update, llama
+
+Figures = dict[str, float]
+
+ENVIRONMENT = {
+    # Huge pages for every engine, as Overspill's own buffers have.
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "PYTHONPATH": str(Path(__file__).parents[1]),
+}
+FOR_DEEPSPEED = {
+    "DS_ACCELERATOR": "cpu",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "RANK": "0",
+    "LOCAL_RANK": "0",
+    "MASTER_ADDR": "127.0.0.1",  # required, though the one rank meets itself through a file
+    "MASTER_PORT": "29611",
+    "WORLD_SIZE": "1",
+}
+LEAST_HOST_BYTES = 16 << 20
+
+
+class MeasurementError(Exception):
+    pass
+
+
+def run(command: list[str | Path], **environment: str) -> str:
+    done = subprocess.run(
+        command, env=os.environ | ENVIRONMENT | environment, capture_output=True, text=True
+    )
+    if done.returncode != 0:
+        raise MeasurementError(f"status {done.returncode}: {done.stderr[-3000:]}")
+    return done.stdout
+
+
+class Runner:
+    def __init__(self, parameters: float, folder: Path, deepspeed: Path, file: Path) -> None:
+        self.parameters, self.folder, self.deepspeed = parameters, folder, deepspeed
+        self.file = file
+        self.results: dict[str, Any] = {"peers": {}, "rows": {}}
+        self._own: dict[str, Figures] = {}
+        self._deepspeed_ready = False
+
+    def save(self) -> None:
+        draft = self.file.with_suffix(".draft")
+        draft.write_text(json.dumps(self.results, indent=1))
+        draft.replace(self.file)
+
+    def _once(self, name: str, is_own: bool, take: Callable[[], Figures]) -> Figures:
+        """Only the peers' figures outlast this process."""
+        known: dict[str, Figures] = self._own if is_own else self.results["peers"]
+        if name not in known:
+            print(f"  {name}", file=sys.stderr)
+            known[name] = take()
+            self.save()
+        return known[name]
+
+    def _prepare_deepspeed(self) -> None:
+        """Installs it, and has it compile its operators, which no figure should include."""
+        if self._deepspeed_ready:
+            return
+        self._deepspeed_ready = True
+        python = self.deepspeed / "bin/python"
+        if not (self.deepspeed / "bin/deepspeed").exists():
+            print(f"  installing DeepSpeed in {self.deepspeed}", file=sys.stderr)
+            own = run([sys.executable, "-m", "pip", "list", "--format=freeze"]).split()
+            same = [p for p in own if p.split("==")[0] in ("torch", "transformers", "peft")]
+            run([sys.executable, "-m", "venv", self.deepspeed])
+            run([python, "-m", "pip", "install", "deepspeed", "ninja", *same], **FOR_DEEPSPEED)
+        print("  DeepSpeed compiles its operators, if it has not yet", file=sys.stderr)
+        self._launch(llama(1e7)._replace(engine="deepspeed", steps=1))
+
+    def _launch(self, job: Step | Update) -> Figures:
+        # With nothing on its PATH, Overspill can compile nothing.
+        python, environment = Path(sys.executable), {"PATH": ""}
+        if job.engine == "deepspeed":
+            self._prepare_deepspeed()
+            python = self.deepspeed / "bin/python"
+            environment = FOR_DEEPSPEED | {"PATH": f"{python.parent}:{os.environ['PATH']}"}
+        module = "compare.time_steps" if isinstance(job, Step) else "compare.time_updates"
+        with tempfile.TemporaryDirectory(prefix="bench-", dir=self.folder) as scratch:
+            output = Path(scratch, "figures.json")
+            run([python, "-m", module, json.dumps(job), output], **environment)
+            figures: Figures = json.loads(output.read_text())
+        return figures
+
+    def time(self, job: Step | Update) -> Figures:
+        return self._once(repr(job), job.engine == "overspill", lambda: self._launch(job))
+
+    def time_within(self, job: Step, ram_bytes: float) -> Figures:
+        """Overspill with the host_memory that keeps its whole process under `ram_bytes`."""
+        probe = Step("overspill", job.width, 3, host_bytes=LEAST_HOST_BYTES, steps=1)
+        figures = self.time(probe._replace(tokens=job.tokens, lora=job.lora))
+        for margin in (0.02, 0.01):
+            overhead = figures["ram_bytes"] - figures["host_peak_bytes"]
+            host_bytes = max(LEAST_HOST_BYTES, int(ram_bytes * (1 - margin) - overhead))
+            figures = self.time(job._replace(host_bytes=host_bytes))
+            if figures["ram_bytes"] <= ram_bytes:
+                break
+        return figures | {"host_bytes": host_bytes}
+
+    def kernel(self, state: str) -> Figures:
+        """Overspill's update in RAM, from bf16 gradients to bf16 weights."""
+        parameters = int(self.parameters / 6)
+        command: list[str | Path] = [Path(sys.executable).with_name("overspill"), "bench", "adam"]
+        command += ["--json", f"--params={parameters}", f"--state={state}"]
+
+        def take() -> Figures:
+            return {"seconds": json.loads(run(command))["ram"]["seconds"], "parameters": parameters}
+
+        return self._once(f"overspill bench adam --state {state}", True, take)
+
+    def disk_rate(self) -> float:
+        """fio's best, in bytes a second, on a file and a mix like those of a step."""
+        shape = {"file_bytes": 8 * self.parameters, "read_bytes": 16, "written_bytes": 14}
+        return self._once("fio", False, lambda: {"rate": fio_best(self.folder, shape, 1)[0]})[
+            "rate"
+        ]

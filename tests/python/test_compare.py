@@ -1,0 +1,42 @@
+"""The arithmetic and the report of ./dev bench."""
+
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from compare import report, rows
+from compare.jobs import llama
+from compare.time_steps import build_llama
+
+
+@pytest.mark.parametrize(("parameters", "layers"), [(1.26e9, 22), (5.4e8, 8)])
+def test_the_models_have_their_stated_sizes(parameters, layers):
+    job = llama(parameters)
+    assert (job.width, job.layers) == (2048, layers)
+    with torch.device("meta"):
+        assert build_llama(job).num_parameters() == pytest.approx(parameters, rel=0.01)
+
+
+def test_a_deeper_model_has_ten_times_the_layers():
+    assert llama(1e9, 10).layers / llama(1e9).layers == pytest.approx(10, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cached", "moved"),
+    [
+        ({}, 0, 30),
+        ({}, 2, 24),
+        ({}, 5, 18),
+        ({"accumulate": 8}, 0, 118),
+        ({"state": "int8"}, 4, 6.5),
+        ({"lora": True}, 1, 2),
+    ],
+)
+def test_least_traffic_a_parameter(changes, cached, moved):
+    assert rows.least_traffic(llama(1e9)._replace(**changes), 1, cached) == moved
+
+
+def test_a_fast_row_that_takes_too_much_memory_is_missed():
+    line = rows.Line("a <b>", 2, {"seconds": 1}, {"seconds": 3}, conditions={"RAM": False})
+    assert "| **3.00x** | 2x (missed, RAM) |" in report.table([line])
+    assert "a <b>" in ElementTree.fromstring(report.plot([line])).itertext()
