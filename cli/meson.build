@@ -7,6 +7,7 @@ overspill_command = executable(
     'bench_io.c',
     'bench_options.c',
     'bench_step.c',
+    'checkpoint.c',
     'command.c',
     'main.c',
     'plan.c',

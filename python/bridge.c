@@ -6,37 +6,43 @@
 static PyObject *make_error; /* (status, message) -> exception */
 static PyObject *log_line;   /* (level, line) */
 
-/* Paths in messages need not be UTF-8. */
-static PyObject *call_with_text(PyObject *function, int number, const char *text) {
-    return PyObject_CallFunction(function, "iN", number, PyUnicode_DecodeFSDefault(text));
-}
-
 bool succeeded(osp_status status) {
     if (status == OSP_OK)
         return true;
     if (PyErr_Occurred()) /* by a signal handler */
         return false;
-    PyObject *error = call_with_text(make_error, (int)status, osp_last_error());
+    /* Paths in messages need not be UTF-8. */
+    PyObject *error = PyObject_CallFunction(make_error, "iN", (int)status,
+                                            PyUnicode_DecodeFSDefault(osp_last_error()));
     if (error)
         PyErr_SetObject((PyObject *)Py_TYPE(error), error);
     Py_XDECREF(error);
     return false;
 }
 
-static void forward_log(void *context, osp_log_level level, const char *line) {
-    (void)context;
-    PyGILState_STATE gil = PyGILState_Ensure();
+PyObject *call_back(PyObject *function, const char *format, ...) {
     PyObject *type, *value, *traceback; /* a signal handler's exception may be waiting */
     PyErr_Fetch(&type, &value, &traceback);
-    PyObject *result = call_with_text(log_line, (int)level, line);
+    va_list values;
+    va_start(values, format);
+    PyObject *arguments = Py_VaBuildValue(format, values);
+    va_end(values);
+    PyObject *result = arguments ? PyObject_CallObject(function, arguments) : NULL;
     if (!result && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
         PyErr_Clear();
         PyErr_SetInterrupt();
     } else if (!result) {
-        PyErr_WriteUnraisable(log_line);
+        PyErr_WriteUnraisable(function);
     }
-    Py_XDECREF(result);
+    Py_XDECREF(arguments);
     PyErr_Restore(type, value, traceback);
+    return result;
+}
+
+static void forward_log(void *context, osp_log_level level, const char *line) {
+    (void)context;
+    PyGILState_STATE gil = PyGILState_Ensure();
+    Py_XDECREF(call_back(log_line, "(iN)", (int)level, PyUnicode_DecodeFSDefault(line)));
     PyGILState_Release(gil);
 }
 

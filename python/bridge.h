@@ -19,13 +19,17 @@ typedef unsigned long long address;
     { #name, core_##name, METH_VARARGS, NULL }
 
 /* Each file lists its own functions, and module.c adds the lists. */
-extern PyMethodDef adam_functions[], bridge_functions[], config_functions[],
+extern PyMethodDef adam_functions[], bridge_functions[], checkpoint_functions[], config_functions[],
     communicator_functions[], engine_functions[], tensor_functions[];
 
 /* ---- bridge.c ---- */
 
 /* Returns whether `status` is a success; if not, an exception is set. */
 bool succeeded(osp_status status);
+
+/* Calls Python, with the GIL, from inside a call on the library, which no exception can cross.
+ * `format` makes a tuple. Returns NULL after an exception; a Ctrl-C is raised again later. */
+PyObject *call_back(PyObject *function, const char *format, ...);
 
 PyObject *none_if(bool success);
 

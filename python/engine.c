@@ -138,13 +138,14 @@ FUNCTION(stats) {
     if (!CALL(osp_stats, &s))
         return NULL;
     return Py_BuildValue(
-        "{sNsNsNsKsKsKsKsKsKsKsKsKsKsdssssss}", "device", usage_of(s.tiers[OSP_TIER_DEVICE]),
+        "{sNsNsNsKsKsKsKsKsKsKsKsKsKsdsssssssN}", "device", usage_of(s.tiers[OSP_TIER_DEVICE]),
         "host", usage_of(s.tiers[OSP_TIER_HOST]), "disk", usage_of(s.tiers[OSP_TIER_DISK]),
         COUNTER(s, disk_read_bytes), COUNTER(s, disk_written_bytes), COUNTER(s, uploaded_bytes),
         COUNTER(s, downloaded_bytes), COUNTER(s, sent_in_node_bytes),
         COUNTER(s, sent_off_node_bytes), COUNTER(s, applied_steps), COUNTER(s, skipped_steps),
         COUNTER(s, prefetched_leases), COUNTER(s, demand_leases), "wait_seconds", s.wait_seconds,
-        "io", s.io, "instruction_set", s.instruction_set, "transport", s.transport);
+        "io", s.io, "instruction_set", s.instruction_set, "transport", s.transport, "swap_folder",
+        s.swap_folder ? PyUnicode_DecodeFSDefault(s.swap_folder) : Py_BuildValue(""));
 }
 
 PyMethodDef engine_functions[] = {

@@ -5,6 +5,7 @@ python.extension_module(
   '_core',
   'adam.c',
   'bridge.c',
+  'checkpoint.c',
   'communicator.c',
   'config.c',
   'engine.c',

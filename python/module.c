@@ -2,13 +2,8 @@
 #include "python/bridge.h"
 
 static PyMethodDef *const function_lists[] = {
-    adam_functions,
-    bridge_functions,
-    config_functions,
-    communicator_functions,
-    engine_functions,
-    tensor_functions,
-    NULL,
+    adam_functions,         bridge_functions, checkpoint_functions, config_functions,
+    communicator_functions, engine_functions, tensor_functions,     NULL,
 };
 
 #define CONSTANT(name)                                                                             \
@@ -18,27 +13,18 @@ static const struct {
     const char *name;
     long value;
 } constants[] = {
-    CONSTANT(ERROR_INPUT),
-    CONSTANT(ERROR_UNSUPPORTED),
-    CONSTANT(ERROR_BUDGET),
-    CONSTANT(ERROR_IO),
-    CONSTANT(ERROR_CORRUPT),
-    CONSTANT(ERROR_RANKS),
-    CONSTANT(LOG_WARNING),
-    CONSTANT(FP32),
-    CONSTANT(BF16),
-    CONSTANT(FP16),
-    CONSTANT(BYTES),
-    CONSTANT(DEVICE_CPU),
-    CONSTANT(DEVICE_CUDA),
-    CONSTANT(WEIGHTS),
-    CONSTANT(MASTER),
-    CONSTANT(EXP_AVG),
-    CONSTANT(EXP_AVG_SQ),
-    CONSTANT(GRADIENT),
-    CONSTANT(SCHEDULE_WARMUP),
-    CONSTANT(SCHEDULE_DECAY),
-    CONSTANT(SCHEDULE_COSINE),
+    CONSTANT(ERROR_INPUT),    CONSTANT(ERROR_UNSUPPORTED),
+    CONSTANT(ERROR_BUDGET),   CONSTANT(ERROR_IO),
+    CONSTANT(ERROR_CORRUPT),  CONSTANT(ERROR_RANKS),
+    CONSTANT(LOG_WARNING),    CONSTANT(FP32),
+    CONSTANT(BF16),           CONSTANT(FP16),
+    CONSTANT(BYTES),          CONSTANT(DEVICE_CPU),
+    CONSTANT(DEVICE_CUDA),    CONSTANT(WEIGHTS),
+    CONSTANT(MASTER),         CONSTANT(EXP_AVG),
+    CONSTANT(EXP_AVG_SQ),     CONSTANT(GRADIENT),
+    CONSTANT(EXTRA_PRIVATE),  CONSTANT(EXTRA_BUFFER),
+    CONSTANT(EXTRA_FILE),     CONSTANT(SCHEDULE_WARMUP),
+    CONSTANT(SCHEDULE_DECAY), CONSTANT(SCHEDULE_COSINE),
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "overspill._core",

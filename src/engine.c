@@ -181,6 +181,7 @@ osp_status osp_commit(osp_engine *engine) {
 static osp_status report(osp_engine *engine, osp_statistics *statistics) {
     REQUIRE(statistics);
     const lanes *workers = &engine->pager.lanes;
+    const swap_settings *swap = &engine->pager.settings;
     *statistics = (osp_statistics){
         .disk_read_bytes = workers->disk_read_bytes,
         .disk_written_bytes = workers->disk_written_bytes,
@@ -192,6 +193,9 @@ static osp_status report(osp_engine *engine, osp_statistics *statistics) {
         .demand_leases = engine->demand_leases,
         .wait_seconds = workers->wait_seconds,
         .io = workers->io ? workers->io->name : "none",
+        .swap_folder = swap->optimizer.floor == OSP_TIER_DISK ? swap->optimizer.folders[0]
+                       : swap->weights.floor == OSP_TIER_DISK ? swap->weights.folders[0]
+                                                              : NULL,
         .instruction_set = workers->kernels->name,
         .transport = "none",
     };

@@ -59,6 +59,10 @@ osp_status engine_leave(osp_engine *engine, osp_status status);
 osp_status engine_find(osp_engine *engine, osp_tensor id, tensor **found);
 
 bool engine_has_gradient(const osp_engine *engine, const tensor *t);
+osp_status engine_clear_gradient(osp_engine *engine, osp_tensor id);
+
+/* osp_read or osp_write, with arguments that are known to be good. */
+osp_status engine_access(osp_engine *engine, osp_tensor id, const access_request *request);
 
 /* ---- scheduler.c: this rank's own tensors ---- */
 

@@ -9,5 +9,6 @@ sources += files(
   'tensors.c',
   'trace.c',
 )
+subdir('checkpoint')
 subdir('config')
 subdir('ranks')

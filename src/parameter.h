@@ -3,6 +3,9 @@
 
 #include "swap/store.h"
 
+/* Far above any real tensor, and low enough that no product of sizes overflows. */
+#define MOST_ELEMENTS (UINT64_C(1) << 44)
+
 typedef struct unit unit;
 
 typedef struct {

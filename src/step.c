@@ -29,7 +29,7 @@ osp_status osp_grad_add(osp_engine *engine, osp_tensor id, const void *gradient,
     ENGINE_CALL(engine, AFTER_COMMIT, add_gradient(engine, id, gradient, stream));
 }
 
-static osp_status clear_gradient(osp_engine *engine, osp_tensor id) {
+osp_status engine_clear_gradient(osp_engine *engine, osp_tensor id) {
     tensor *t;
     TRY(engine_find(engine, id, &t));
     if (engine->ranks)
@@ -39,7 +39,7 @@ static osp_status clear_gradient(osp_engine *engine, osp_tensor id) {
 }
 
 osp_status osp_grad_clear(osp_engine *engine, osp_tensor id) {
-    ENGINE_CALL(engine, ANY_PHASE, clear_gradient(engine, id));
+    ENGINE_CALL(engine, ANY_PHASE, engine_clear_gradient(engine, id));
 }
 
 osp_status osp_grad_divide(osp_engine *engine, double divisor) {

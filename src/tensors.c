@@ -6,9 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Far above any real tensor, and low enough that no product of sizes overflows. */
-#define MOST_ELEMENTS (UINT64_C(1) << 44)
-
 osp_status engine_find(osp_engine *engine, osp_tensor id, tensor **found) {
     if (id >= engine->pager.count || !engine->pager.tensors[id] || engine->parameters[id].dropped)
         return FAIL(OSP_ERROR_INPUT, "tensor %" PRIu32 " was dropped or never added", id);
@@ -135,6 +132,11 @@ osp_status osp_tensor_query(osp_engine *engine, osp_tensor id, osp_tensor_status
     ENGINE_CALL(engine, ANY_PHASE, query(engine, id, status));
 }
 
+osp_status engine_access(osp_engine *engine, osp_tensor id, const access_request *request) {
+    return engine->ranks ? ranks_access(engine, id, request)
+                         : pager_access(&engine->pager, engine->pager.tensors[id], request);
+}
+
 static osp_status access_values(osp_engine *engine, osp_tensor id, osp_part part, uint64_t first,
                                 uint64_t count, void *values, bool write) {
     tensor *t;
@@ -156,8 +158,7 @@ static osp_status access_values(osp_engine *engine, osp_tensor id, osp_part part
     if (write && whole->leases > 0 && (part == OSP_WEIGHTS || part == OSP_MASTER))
         return FAIL(OSP_ERROR_INPUT, "%s cannot be written while it is leased", name);
     access_request request = {part, first, count, values, write, engine->scaler.scale};
-    return engine->ranks ? ranks_access(engine, id, &request)
-                         : pager_access(&engine->pager, t, &request);
+    return engine_access(engine, id, &request);
 }
 
 osp_status osp_read(osp_engine *engine, osp_tensor id, osp_part part, uint64_t first,

@@ -67,7 +67,8 @@ static void run_next_task(lane *self, job *work) {
         wake_next(all);
         pthread_mutex_unlock(&all->lock);
         self->gate = work->gate;
-        self->scratch_used = 0;
+        self->scratch = self->own_scratch;
+        self->scratch_bytes = lane_scratch_bytes(all->shape);
         osp_status status = work->run(self, work->context, task);
         pthread_mutex_lock(&all->lock);
         error_save(&all->failure, status);
@@ -103,10 +104,16 @@ static void *lane_main(void *argument) {
 }
 
 char *lane_take_scratch(lane *self, uint64_t bytes) {
-    char *taken = self->scratch + self->scratch_used;
-    self->scratch_used += round_up(bytes, IO_ALIGNMENT);
-    assert(self->scratch_used <= lane_scratch_bytes(self->all->shape));
-    return taken;
+    uint64_t taken = round_up(bytes, IO_ALIGNMENT);
+    assert(taken <= self->scratch_bytes);
+    self->scratch += taken;
+    self->scratch_bytes -= taken;
+    return self->scratch - taken;
+}
+
+void lane_use_all_scratch(lane *self) {
+    self->scratch = self->all->staging.memory;
+    self->scratch_bytes = self->all->staging.bytes;
 }
 
 void lane_yield_core(lane *self) {
@@ -155,7 +162,7 @@ void lanes_destroy(lanes *self) {
 
 static osp_status provide_queue(lanes *self, lane *member) {
     return member->io ? OSP_OK
-                      : io_queue_open(self->io, self->block_bytes, member->scratch,
+                      : io_queue_open(self->io, self->block_bytes, member->own_scratch,
                                       lane_scratch_bytes(self->shape), &member->io);
 }
 
@@ -168,7 +175,7 @@ osp_status lanes_provide_io(lanes *self, io_choice choice) {
 }
 
 static osp_status start_lane(lanes *self, lane *member, char *scratch) {
-    *member = (lane){.all = self, .scratch = scratch};
+    *member = (lane){.all = self, .own_scratch = scratch};
     TRY(order_event_create(self->store->device, &member->event));
     if (self->io)
         TRY(provide_queue(self, member));

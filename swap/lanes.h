@@ -36,12 +36,13 @@ struct lane {
     pthread_t thread;
     io_queue *io;
     void *event;
-    char *scratch;
+    char *own_scratch;
     bool has_core;
 
     /* Of the task in hand. */
     void *gate;
-    uint64_t scratch_used;
+    char *scratch; /* what is left of it */
+    uint64_t scratch_bytes;
     bool on_disk, uploading, downloading;
     saved_error failure;
 };
@@ -115,6 +116,9 @@ void lanes_fail(lanes *self, osp_status status);
 
 /* Aligned for I/O, and the task's until it ends. */
 char *lane_take_scratch(lane *self, uint64_t bytes);
+
+/* Starts the scratch anew with that of all lanes. No other task may run meanwhile. */
+void lane_use_all_scratch(lane *self);
 
 void lane_yield_core(lane *self);
 void lane_claim_core(lane *self);

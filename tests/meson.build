@@ -5,6 +5,7 @@ subdir('aio')
 subdir('swap')
 subdir('src')
 subdir('ranks')
+subdir('checkpoint')
 subdir('cuda')
 
 test(

@@ -323,6 +323,81 @@ OSP_API osp_status osp_blob_put(osp_engine *engine, const void *data, uint64_t s
 OSP_API osp_status osp_blob_take(osp_engine *engine, osp_blob blob, void *data, void *stream);
 OSP_API osp_status osp_blob_drop(osp_engine *engine, osp_blob blob);
 
+/* ---- Checkpoints ----
+ *
+ * All ranks make these calls together, after osp_commit, on a folder that they all see. A call that
+ * fails for its files fails on every rank and leaves the engine as it was. */
+
+/* A tensor under a name. Listing one tensor under several names ties them. */
+typedef struct {
+    const char *name; /* NULL takes its role's */
+    osp_tensor tensor;
+    /* Optional, for OSP_BYTES: the safetensors type that its last dimension spells, as "I16". */
+    const char *element_type;
+} osp_entry;
+
+typedef enum {
+    OSP_EXTRA_PRIVATE, /* only for the caller, such as its place in the data */
+    OSP_EXTRA_BUFFER,  /* part of the model, and exported with its weights */
+    OSP_EXTRA_FILE,    /* exported as a file of that name beside them */
+    OSP_EXTRA_KINDS,
+} osp_extra_kind;
+
+/* An array of the caller's own, in host memory, that is saved with its rank's shard. */
+typedef struct {
+    osp_extra_kind kind;
+    const char *name;
+    const char *type; /* as safetensors names it: "U8", "F32", "I64" */
+    const int64_t *shape;
+    size_t dimensions;
+    const void *data;
+} osp_extra;
+
+/* All zeros, or NULL, is the default. */
+typedef struct {
+    const osp_entry *entries; /* NULL is every tensor, under the name of its role */
+    size_t entry_count;
+    bool skip_frozen; /* leave out frozen tensors that have had no update */
+    /* Called now and then on the calling thread. */
+    void (*progress)(void *context, const char *stage, double fraction);
+    void *context;
+
+    /* For osp_save and osp_export. */
+    const osp_extra *extras;
+    size_t extra_count;
+
+    /* For osp_save. */
+    bool keep_latest; /* leave FOLDER/latest as it is */
+
+    /* For osp_load. */
+    bool weights_only; /* leave the moments, step counts and loss scale as they are */
+    bool partial;      /* allow tensors that only one side has */
+    /* Sees this rank's extras, or rank 0's if the number of ranks has changed, before anything is
+     * loaded. They last for the call. Returns NULL, or a reason to refuse the checkpoint. */
+    const char *(*accept)(void *context, const char *folder, const osp_extra *extras, size_t count);
+
+    /* For osp_export. */
+    bool convert; /* to `dtype`, from the masters; otherwise each tensor keeps its own */
+    osp_dtype dtype;
+    uint64_t file_bytes; /* split into files of at most this size, as far as tensors allow */
+} osp_checkpoint_options;
+
+/* Saves weights, masters, moments, step counts and the loss scale as FOLDER/TAG, and names the tag
+ * in FOLDER/latest. Whatever happens, the old checkpoint or the new one is there whole. */
+OSP_API osp_status osp_save(osp_engine *engine, const char *folder, const char *tag,
+                            const osp_checkpoint_options *options);
+
+/* Loads a checkpoint from any placement, stage or number of ranks, and clears all gradients. With a
+ * NULL tag it is the one in FOLDER/latest, or else `folder` is the tag's own. No lease may be held.
+ * Everything is checked first; only a drive that fails after that ends the engine. */
+OSP_API osp_status osp_load(osp_engine *engine, const char *folder, const char *tag,
+                            const osp_checkpoint_options *options);
+
+/* Has rank 0 write the weights to `file`, such as "out/model.safetensors", in the layout of the
+ * Hugging Face hub. It replaces any earlier export of that name. */
+OSP_API osp_status osp_export(osp_engine *engine, const char *file,
+                              const osp_checkpoint_options *options);
+
 /* ---- Inspection ---- */
 
 typedef struct {
@@ -357,6 +432,7 @@ typedef struct {
     uint64_t demand_leases;     /* and those that had to be fetched when asked for */
     double wait_seconds;        /* callers' time blocked on transfers and updates */
     const char *io;             /* "uring" or "threads"; "none" until a file is used */
+    const char *swap_folder;    /* the first nvme_path in use, or NULL */
     const char *instruction_set;
     const char *transport; /* of tensors between ranks: "host", "nccl" or "none" */
 } osp_statistics;

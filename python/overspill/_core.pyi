@@ -5,6 +5,7 @@ Config = NewType("Config", object)
 Communicator = NewType("Communicator", object)
 Engine = NewType("Engine", object)
 Adam = tuple[float, float, float, float, float, bool, bool]
+Extra = tuple[int, str, str, bytes, int]
 
 ERROR_INPUT: int
 ERROR_UNSUPPORTED: int
@@ -24,6 +25,9 @@ MASTER: int
 EXP_AVG: int
 EXP_AVG_SQ: int
 GRADIENT: int
+EXTRA_PRIVATE: int
+EXTRA_BUFFER: int
+EXTRA_FILE: int
 SCHEDULE_WARMUP: int
 SCHEDULE_DECAY: int
 SCHEDULE_COSINE: int
@@ -79,3 +83,6 @@ def grad_clear(engine: Engine, tensor: int) -> None: ...
 def grad_divide(engine: Engine, divisor: float) -> None: ...
 def step(engine: Engine, groups: list[Adam]) -> tuple[bool, float]: ...
 def stats(engine: Engine) -> dict[str, Any]: ...
+def save(engine: Engine, path: bytes, tag: bytes | None, options: tuple[Any, ...]) -> None: ...
+def load(engine: Engine, path: bytes, tag: bytes | None, options: tuple[Any, ...]) -> None: ...
+def export(engine: Engine, path: bytes, tag: bytes | None, options: tuple[Any, ...]) -> None: ...

@@ -3,18 +3,18 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import Dataset, Sampler
 
-from . import _core
+from . import _checkpoint, _core, _export
 from ._activations import paging_checkpoints
 from ._config import Config
 from ._distributed import local_rank, rank
-from ._errors import InputError, UnsupportedError, logger
+from ._errors import InputError, logger
 from ._loader import Loader, make_loader
 from ._optimizer import PagedAdam
 from ._paged import PagedTensor, plain
@@ -235,12 +235,11 @@ class Engine(nn.Module):
                 state[name] = copies[id(value)]
         return state
 
-    def save_checkpoint(self, *args: object, **kwargs: object) -> NoReturn:
-        raise UnsupportedError(
-            "checkpoints are not supported; engine.module_state_dict() gives the weights"
-        )
-
-    load_checkpoint = save_16bit_model = save_checkpoint
+    save_checkpoint = _checkpoint.save_checkpoint
+    load_checkpoint = _checkpoint.load_checkpoint
+    save_16bit_model = save_fp16_model = _export.save_16bit_model
+    _zero3_consolidated_16bit_state_dict = _export.consolidated_state_dict
+    _consolidated_16bit_state_dict = _export.consolidated_state_dict
 
     # ---- Queries ----
 

@@ -127,7 +127,7 @@ class PagedAdam(torch.optim.Optimizer):
 
     def state_dict(self, *args: object, **kwargs: object) -> NoReturn:
         raise UnsupportedError(
-            "optimizer state cannot be saved or loaded whole; "
+            "optimizer state is not held in memory: engine.save_checkpoint saves it, and "
             "overspill.utils.safe_get_full_optimizer_state reads one parameter's"
         )
 

@@ -1,0 +1,39 @@
+/* osp_export: rank 0 reads the live weights piece by piece, and the other ranks serve it. */
+#include "src/checkpoint/export.h"
+#include "src/checkpoint/session.h"
+#include "src/ranks/ranks.h"
+
+typedef struct {
+    const char *file;
+    osp_engine *engine;
+    saved_error failure; /* of a read, which the ranks cannot recover from */
+} live_export;
+
+static osp_status read_live(void *context, const saved_tensor *t, uint64_t first, uint64_t count,
+                            osp_dtype dtype, char *values) {
+    live_export *self = context;
+    access_request request = {
+        dtype == t->dtype ? OSP_WEIGHTS : OSP_MASTER, first, count, values, false, 1};
+    error_save(&self->failure, engine_access(self->engine, t->id, &request));
+    return error_restore(&self->failure);
+}
+
+static osp_status export_live(session *run, void *context) {
+    live_export *self = context;
+    attempt *trial = &run->trial;
+    export_source source = {&run->own, run->options.extras, run->options.extra_count, read_live,
+                            self};
+    TRY(attempt_agree(trial, session_digest(run, NULL)));
+    if (run->leads)
+        ATTEMPT(trial, export_write(trial, &source, self->file));
+    TRY(error_restore(&self->failure));
+    if (trial->others)
+        TRY(ranks_request(run->engine, &(notice){.kind = AT_EXPORT}, NULL));
+    return attempt_agree(trial, 0);
+}
+
+osp_status osp_export(osp_engine *engine, const char *file, const osp_checkpoint_options *options) {
+    REQUIRE(file);
+    return session_run(engine, options, AT_EXPORT, __func__, export_live,
+                       &(live_export){.file = file, .engine = engine});
+}

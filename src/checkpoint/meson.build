@@ -1,0 +1,16 @@
+sources += files(
+  'attempt.c',
+  'export.c',
+  'export_engine.c',
+  'json.c',
+  'load.c',
+  'manifest.c',
+  'offline.c',
+  'paths.c',
+  'reader.c',
+  'safetensors.c',
+  'save.c',
+  'session.c',
+  'shard.c',
+  'staging.c',
+)
