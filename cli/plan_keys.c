@@ -40,14 +40,19 @@ static bool are_alike(const config_key *a, const config_key *b) {
     return a->use == b->use && length == section_length(b) && !strncmp(a->path, b->path, length);
 }
 
+static bool leads_its_row(const config_key *key) {
+    for (const config_key *earlier = config_keys; earlier != key && earlier->path; earlier++) {
+        if (are_alike(earlier, key))
+            return false;
+    }
+    return true;
+}
+
 /* One row for each section. */
 static void print_names(key_use use) {
     puts("| Section | Keys |\n|---|---|");
     for (const config_key *key = config_keys; key->path; key++) {
-        const config_key *first = config_keys;
-        while (!are_alike(first, key))
-            first++;
-        if (key->use != use || first != key)
+        if (key->use != use || !leads_its_row(key))
             continue;
         size_t length = section_length(key);
         printf(length ? "| `%.*s` |" : "| top level |", (int)length - 1, key->path);

@@ -21,9 +21,14 @@ static osp_status honour(config_draft *draft, const config_key *key, const cJSON
     }
     if (!found.key)
         return OSP_OK;
-    if (kept->key && kept->number != found.number)
-        return FAIL(OSP_ERROR_INPUT, "%s is %s, but its other spelling %s is %s; keep one of them",
-                    kept->key->path, value_show(kept->json).text, key->path, value_show(json).text);
+    if (kept->key && kept->number != found.number) {
+        phrase clash = phrase_format("%s is %s, but its other spelling %s is %s", kept->key->path,
+                                     value_show(kept->json).text, key->path, value_show(json).text);
+        if (key->use != KEY_TUNING)
+            return FAIL(OSP_ERROR_INPUT, "%s; keep one of them", clash.text);
+        phrase_list(&draft->idle, phrase_format("%s and does nothing", clash.text).text);
+        return OSP_OK;
+    }
     *kept = found;
     return OSP_OK;
 }

@@ -178,11 +178,15 @@ static osp_status settle_offload(config_draft *draft, const offload_keys *keys, 
         note_idle(draft, on_cpu ? old->key->path : keys->section, stage, keys->first_stage);
         return OSP_OK;
     }
+    const setting *folders = &draft->settings[keys->folders];
+    if (folders->key && !device->key && !device->unfilled)
+        phrase_list(&draft->idle, phrase_format("%s does nothing unless %s.device is \"nvme\"",
+                                                folders->key->path, keys->section)
+                                      .text);
     offload->floor = lowest;
     if (lowest != OSP_TIER_DISK)
         return OSP_OK;
-    return folders_read(phrase_path(keys->section, "nvme_path").text,
-                        draft->settings[keys->folders].json, offload);
+    return folders_read(phrase_path(keys->section, "nvme_path").text, folders->json, offload);
 }
 
 static void settle_resources(const setting *given, swap_settings *swap) {

@@ -93,7 +93,7 @@ static bool is_folder_list(const cJSON *json) {
 static bool to_pair(const cJSON *json, setting *result) {
     char first[32], second[32];
     int end = 0;
-    if (cJSON_IsArray(json) && cJSON_GetArraySize(json) == 2) {
+    if (cJSON_IsArray(json) && json->child && cJSON_GetArraySize(json) == 2) {
         result->number = to_number(json->child, false);
         result->second = to_number(json->child->next, false);
     } else if (cJSON_IsString(json) &&

@@ -1,6 +1,8 @@
 """What DeepSpeed scripts call on the engine and around it."""
 
 import logging
+import re
+from pathlib import Path
 
 import overspill
 import pytest
@@ -22,6 +24,15 @@ from support import (
     weights_of,
 )
 from torch.utils.data import DistributedSampler
+
+
+def test_the_manuals_snippets_run(swap, monkeypatch):
+    monkeypatch.chdir(swap.parent)
+    manual, names = (Path(__file__).parents[2] / "docs" / "python.md").read_text(), {}
+    exec("".join(re.findall(r"```python\n(.*?)```", manual, re.S)), names)
+    assert names["engine"].global_steps == 8
+    assert not names["model"][0].weight.any()
+    assert names["adam"].state[names["layer"].bias]["step"] == 1
 
 
 def test_the_config_is_a_dict_of_plain_values(swap, tmp_path):

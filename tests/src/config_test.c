@@ -425,14 +425,25 @@ Test(config, reads_old_spellings) {
 }
 
 Test(config, old_and_new_spellings_must_agree) {
-    accepted(JSON({"aio" : {"thread_count" : 2, "intra_op_parallelism" : 2}}));
-    expect_invalid(JSON({"aio" : {"thread_count" : 2, "intra_op_parallelism" : 4}}),
+    expect_no_warning(JSON({"bf16" : {"enabled" : true}, "bfloat16" : {"enabled" : true}}));
+    expect_invalid(JSON({"bf16" : {"enabled" : false}, "bfloat16" : {"enabled" : true}}),
                    "other spelling");
     expect_invalid(JSON({
                        "zero_optimization" :
                            {"cpu_offload" : true, "offload_optimizer" : {"device" : "none"}}
                    }),
                    "cpu_offload is true, but");
+}
+
+Test(config, of_two_spellings_that_only_tune_the_newer_wins) {
+    accepted(JSON({"aio" : {"queue_depth" : 2, "thread_count" : 2, "intra_op_parallelism" : 4}}));
+    cr_expect_eq(latest->swap.queue_depth, 8);
+    expect_part(logged[OSP_LOG_WARNING], "aio.thread_count is 2 and does nothing");
+}
+
+Test(config, a_folder_without_a_device_warns) {
+    accepted(JSON({"zero_optimization" : {"stage" : 3, "offload_param" : {"nvme_path" : "/a"}}}));
+    expect_part(logged[OSP_LOG_WARNING], "nvme_path does nothing unless");
 }
 
 Test(config, block_size_is_aligned) {
