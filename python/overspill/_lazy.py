@@ -35,6 +35,7 @@ class Source:
 
     # Once the parameter has moved on to other weights or gradients, old views keep theirs here.
     kept: Tensor | None = None
+    _borrowed: tuple[int, Tensor] | None = None
 
     def __init__(self, slot: Slot, part: int = _core.WEIGHTS) -> None:
         self.slot, self.part = slot, part
@@ -45,6 +46,15 @@ class Source:
         slot = self.slot
         with torch.inference_mode(False):
             return torch.empty(slot.shape.numel(), dtype=slot.dtype_of(self.part), device="meta")
+
+    def at(self, address: int) -> Tensor:
+        """The leased weights as a flat array. They tend to come back to the same address."""
+        if self._borrowed is None or self._borrowed[0] != address:
+            slot = self.slot
+            with torch.inference_mode(False):
+                array = slot.store.borrow(address, slot.size_bytes).view(slot.dtype)
+            self._borrowed = address, array
+        return self._borrowed[1]
 
     def keep(self) -> None:
         self.kept = self.slot.read(self.part).to(self.slot.store.device)
@@ -88,8 +98,12 @@ class LazyTensor(Tensor):
 
     def _on(self, array: Tensor, first_byte: int = 0) -> Tensor:
         """Applies the recipe to a flat array that starts `first_byte` into the source."""
-        offset = int(self.storage_offset()) - first_byte // self.dtype.itemsize
-        return array.view(self.dtype).as_strided(self.shape, self.stride(), max(offset, 0))
+        offset, dtype = self.storage_offset(), self.dtype
+        if first_byte:
+            offset = max(offset - first_byte // dtype.itemsize, 0)
+        if array.dtype is not dtype:
+            array = array.view(dtype)
+        return array.as_strided(self.shape, self.stride(), offset)
 
 
 # torch.compile runs operators on paged tensors as they are, and must not trace how.
@@ -106,6 +120,8 @@ _Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 def _handler_for(func: Any) -> _Handler:
     if func is aten.detach.default:
         return lambda func, args, kwargs: args[0]._sibling(args[0])
+    if func is aten.t.default:
+        return _transpose
     if torch.Tag.inplace_view in func.tags:
         return _refuse_reshape
     if func.overloadpacket in _DRAWS:
@@ -115,7 +131,18 @@ def _handler_for(func: Any) -> _Handler:
     # Inference mode hands these over whole, and some of them are views only sometimes.
     if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
         return lambda func, args, kwargs: func.decompose(*args, **kwargs)
-    return _view if func.is_view else _compute
+    if func.is_view:
+        return _view
+    return _read if _is_simple(func) else _compute
+
+
+def _is_simple(func: Any) -> bool:
+    """Whether it only reads, returns one tensor, and takes tensors one by one and by position."""
+    schema = func._schema
+    nested = (a for a in schema.arguments if a.kwarg_only or "List" in str(a.type))
+    if any("Tensor" in str(a.type) for a in nested) or schema.is_mutable:
+        return False
+    return [str(result.type) for result in schema.returns] == ["Tensor"]
 
 
 def _refuse_reshape(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
@@ -141,10 +168,23 @@ def _lazy_in(value: Any) -> list[LazyTensor]:
 def _view(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     base, *rest = args
     views = func(base._on(base._source.outline), *rest, **kwargs)
+    if not isinstance(views, Tensor):
+        return _map(views, Tensor, base._sibling)
     # A recipe cannot say "conjugated" or "negated".
-    if isinstance(views, Tensor) and (views.is_conj() or views.is_neg()):
+    if views.is_conj() or views.is_neg():
         return func(base.clone(), *rest, **kwargs)
-    return _map(views, Tensor, base._sibling)
+    return base._sibling(views)
+
+
+@functools.lru_cache(maxsize=1024)
+def _transposed(shape: torch.Size, strides: tuple[int, ...], offset: int, dtype: Any) -> Tensor:
+    return torch.empty(0, dtype=dtype, device="meta").as_strided(shape, strides, offset).t()
+
+
+def _transpose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """Each linear layer asks for this twice a step."""
+    (base,) = args
+    return base._sibling(_transposed(base.shape, base.stride(), base.storage_offset(), base.dtype))
 
 
 def _one_by_one(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -174,8 +214,13 @@ def _draw(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 @functools.cache
 def _written_arguments(func: Any) -> list[tuple[int, str]]:
-    arguments = enumerate(func._schema.arguments)
-    return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+    # Batch norm updates its statistics, which may be parameters, without declaring it.
+    undeclared = () if "backward" in func.name() else ("running_mean", "running_var")
+    return [
+        (i, argument.name)
+        for i, argument in enumerate(func._schema.arguments)
+        if argument.name in undeclared or (argument.alias_info and argument.alias_info.is_write)
+    ]
 
 
 class _Array(NamedTuple):
@@ -205,6 +250,45 @@ def _copy_out(source: Source, views: list[LazyTensor], overwritten: bool) -> _Ar
     return _Array(values, first * dtype.itemsize)
 
 
+def _can_lease(source: Source, first: Slot) -> bool:
+    """The window is sure to hold one unit, and no more."""
+    slot = source.slot
+    in_unit = slot.store is first.store and slot.unit == first.unit
+    return in_unit and source.part == _core.WEIGHTS and source.kept is None
+
+
+def _outliving(result: Tensor, leased: list[LazyTensor], addresses: list[int]) -> Tensor:
+    """A few operators return a view without declaring it. It must not outlive the lease."""
+    if type(result) is Tensor and result.layout is torch.strided:
+        address = result.untyped_storage().data_ptr()
+        if address and address in addresses:
+            return leased[addresses.index(address)]._sibling(result)
+    return result
+
+
+def _with_leases(views: list[LazyTensor], run: Callable[[list[int]], Any]) -> Any:
+    store = views[0]._source.slot.store
+    ids = [view._source.slot.id for view in views]
+    return _core.with_leases(store.handle, ids, store.stream(), run)  # type: ignore[arg-type]
+
+
+def _read(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A short cut through `_compute` for the simple operators that make up most of a pass."""
+    places = [i for i, argument in enumerate(args) if isinstance(argument, LazyTensor)]
+    views = [args[i] for i in places]
+    first = views[0]._source.slot
+    if not (first.store.may_lease() and all([_can_lease(v._source, first) for v in views])):
+        return _compute(func, args, kwargs)
+
+    def run(addresses: list[int]) -> Tensor:
+        bound = [*args]
+        for place, view, address in zip(places, views, addresses, strict=True):
+            bound[place] = view._on(view._source.at(address))
+        return _outliving(func(*bound, **kwargs), views, addresses)
+
+    return _with_leases(views, run)
+
+
 def _compute(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Runs an operator on one unit's leased weights. Edits, and all else, go through a copy."""
     views: dict[Source, list[LazyTensor]] = {}
@@ -213,24 +297,18 @@ def _compute(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     targets = [args[i] if i < len(args) else kwargs.get(n) for i, n in _written_arguments(func)]
     edited = {view._source for view in _lazy_in(targets)}
 
-    # The window is sure to hold one unit, and no more.
     first = next(iter(views)).slot
-    store = first.store
-    may_lease = store.may_lease()
     arrays: dict[Source, _Array] = {}
-    leased: list[Source] = []
+    leased: list[LazyTensor] = []
     for source, its_views in views.items():
-        in_unit = source.slot.store is store and source.slot.unit == first.unit
-        leasable = source.part == _core.WEIGHTS and in_unit and may_lease
         if source.kept is not None:
             arrays[source] = _Array(source.kept)
-        elif leasable and source not in edited:
-            leased.append(source)
+        elif source not in edited and _can_lease(source, first) and first.store.may_lease():
+            leased.append(its_views[0])
         else:
             overwritten = source in edited and func.overloadpacket in _OVERWRITERS
             arrays[source] = _copy_out(source, its_views, overwritten)
 
-    leased_at: dict[int, Source] = {}
     stand_ins: dict[int, LazyTensor] = {}
 
     def bind(view: LazyTensor) -> Tensor:
@@ -238,25 +316,18 @@ def _compute(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stand_ins[id(bound)] = view
         return bound
 
-    def unbind(result: Tensor) -> Tensor:
-        if edited and id(result) in stand_ins:
-            return stand_ins[id(result)]
-        # A few operators return a view without declaring it. It must not outlive the lease.
-        if type(result) is Tensor and result.layout == torch.strided:
-            if source := leased_at.get(result.untyped_storage().data_ptr()):
-                return views[source][0]._sibling(result)
-        return result
-
     def run(addresses: list[int]) -> Any:
-        for source, address in zip(leased, addresses, strict=True):
-            arrays[source] = _Array(store.borrow(address, source.slot.size_bytes))
-            if address:
-                leased_at[address] = source
+        def unbind(result: Tensor) -> Tensor:
+            if edited and id(result) in stand_ins:
+                return stand_ins[id(result)]
+            return _outliving(result, leased, addresses)
+
+        for view, address in zip(leased, addresses, strict=True):
+            arrays[view._source] = _Array(view._source.at(address))
         bound_args, bound_kwargs = _map((args, kwargs), LazyTensor, bind)
         return _map(func(*bound_args, **bound_kwargs), Tensor, unbind)
 
-    ids = [source.slot.key[1] for source in leased]
-    results = _core.with_leases(store.handle, ids, store.stream(), run) if ids else run([])
+    results = _with_leases(leased, run) if leased else run([])
     for source in edited:
         if source.kept is None:
             values, first_byte = arrays[source]

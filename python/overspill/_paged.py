@@ -175,6 +175,9 @@ def take_gradient(parameter: Tensor) -> None:
     if gradient is None or not slot.trained:
         return
     _autograd_grad.__set__(parameter, None)
-    gradient = plain(gradient).detach().to_dense().to(slot.dtype).contiguous()
+    if not (type(gradient) is Tensor and gradient.layout is torch.strided):
+        gradient = plain(gradient).detach().to_dense()
+    if gradient.dtype is not slot.dtype or not gradient.is_contiguous():
+        gradient = gradient.detach().to(slot.dtype).contiguous()
     _core.grad_add(*slot.key, gradient.data_ptr(), slot.store.stream())
     slot.store.sync_after_backward()

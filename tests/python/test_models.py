@@ -3,6 +3,7 @@
 import copy
 import functools
 
+import overspill
 import pytest
 import torch
 import transformers as hf
@@ -17,10 +18,11 @@ from support import (
     llama,
     loss_of,
     mlp,
+    start,
 )
 from torch import nn
 from torch.nn.utils import parametrizations
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 WIDTH = 160
 TEXT = {"vocab_size": VOCABULARY}
@@ -142,8 +144,12 @@ def chain(layers, x, call=lambda layer, x: layer(x)):
     return x
 
 
-def checkpointed(reentrant):
-    call = functools.partial(checkpoint, use_reentrant=reentrant)
+def keep_products():
+    return create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])
+
+
+def checkpointed(reentrant, **options):
+    call = functools.partial(checkpoint, use_reentrant=reentrant, **options)
     return lambda layers, x: chain([*layers, layers[0]], x.requires_grad_(), call)
 
 
@@ -162,6 +168,16 @@ WIRINGS = {
     "foreach": lambda layers, x: layers[0](x) * sum(torch._foreach_norm(weights(layers))),
     "reentrant-checkpoint": checkpointed(True),
     "non-reentrant-checkpoint": checkpointed(False),
+    "selective-checkpoint": checkpointed(False, context_fn=keep_products),
+    "vmap": lambda layers, x: torch.vmap(functools.partial(chain, layers))(x),
+    "jacobian": lambda layers, x: torch.func.jacrev(layers[0])(x[0]) @ layers[1](x[1]),
+    "forward-mode": lambda layers, x: torch.func.jvp(layers[0], (x,), (x,))[1],
+    "functional-call": lambda layers, x: torch.func.functional_call(
+        layers[0], dict(layers[1].named_parameters()), x
+    ),
+    "einsum-and-index": lambda layers, x: torch.einsum(
+        "ab,cb->ac", x, layers[0].weight[[3, 1, 3]] + layers[1].weight.diagonal()
+    ),
 }
 
 
@@ -191,6 +207,17 @@ def parametrized():
     return nn.Sequential(*normed, third)
 
 
+class Lookup(nn.Embedding):
+    def forward(self, x):
+        return super().forward(x.argsort()) * x[..., None]
+
+
+def statistics_as_parameters():
+    norm = nn.BatchNorm1d(WIDTH)
+    norm.running_mean = nn.Parameter(norm.running_mean, requires_grad=False)
+    return mlp(WIDTH).insert(1, norm)
+
+
 MODELS = {
     "gpt2": (gpt2, text_loss),
     "llama": (llama, text_loss),
@@ -203,6 +230,8 @@ MODELS = {
     "lstm": (lambda: Recurrent(nn.LSTM), plain_loss),
     "gru": (lambda: Recurrent(nn.GRU), plain_loss),
     "encoder-layer": (lambda: nn.TransformerEncoderLayer(WIDTH, 4, 200), plain_loss),
+    "renormed-embedding": (lambda: Lookup(WIDTH, 300, max_norm=1, padding_idx=0), plain_loss),
+    "statistics-as-parameters": (statistics_as_parameters, plain_loss),
     "parametrized": (parametrized, plain_loss),
     **{name: (functools.partial(Layers, run), plain_loss) for name, run in WIRINGS.items()},
 }
@@ -212,6 +241,22 @@ MODELS = {
 def test_models(swap, name):
     build, loss = MODELS[name]
     check(twins_on_disk(swap, build), lambda model: loss(model).backward())
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in WIRINGS])
+def test_built_under_zero_init(swap, name):
+    build, loss = MODELS[name]
+    config, results = config_for(swap), []
+    for enabled in (False, True):
+        torch.manual_seed(0)
+        with overspill.zero.Init(config_dict_or_path=config, enabled=enabled):
+            model = build()
+        engine = start(model, config)
+        torch.manual_seed(0)
+        engine.backward(loss(engine))
+        engine.step()
+        results.append(engine.module_state_dict())
+    assert_same(*results)
 
 
 @pytest.mark.parametrize("name", ["bert", "resnet", "lstm", "encoder-layer", "mixtral"])
@@ -287,8 +332,31 @@ def reloaded(model):
     plain_loss(model).backward()
 
 
+def hooked(model):
+    weight = model.layers[1].weight
+    with weight.register_hook(lambda gradient: gradient.flip(0)):
+        plain_loss(model).backward(inputs=[weight, model.layers[3].bias])
+
+
+def swapped_for_an_average(model):
+    originals = [p.data for p in model.parameters()]
+    for parameter in model.parameters():
+        parameter.data = parameter.data / 2
+    with torch.no_grad():
+        score = plain_loss(model)
+    for parameter, original in zip(model.parameters(), originals, strict=True):
+        parameter.data = original
+    (plain_loss(model) * score).backward()
+
+
+def through_a_vector(model):
+    vector = nn.utils.parameters_to_vector(model.parameters()).detach()
+    nn.utils.vector_to_parameters(vector.roll(1), model.parameters())
+    plain_loss(model).backward()
+
+
 PATTERNS = [several_forwards, several_backwards, gradient_penalty, gradients_assigned, autocast]
-PATTERNS += [clipped, clipped_together, edited, reloaded]
+PATTERNS += [clipped, clipped_together, edited, reloaded, hooked, swapped_for_an_average, through_a_vector]
 
 
 @pytest.mark.parametrize("work", PATTERNS)
