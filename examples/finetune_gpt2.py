@@ -1,9 +1,12 @@
 """Fine-tune GPT-2 with its weights, gradients and optimizer state on disk.
 
 By default it learns the voice of Python's language reference, which comes with Python.
+Under torchrun, mpirun or srun, each rank holds one shard and trains on rows of its own.
 """
 
 import argparse
+import contextlib
+import io
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -11,6 +14,7 @@ from typing import Any
 
 import overspill
 import torch
+import torch.distributed as dist
 import transformers
 from torch import Tensor
 from tqdm import tqdm
@@ -25,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     swap = Path(__file__).resolve().parents[1] / "build" / "swap"
     parser.add_argument("--nvme-path", default=swap, help="a folder on a fast disk (%(default)s)")
-    parser.add_argument("--host-memory", default="256MiB", help="the RAM budget (%(default)s)")
+    parser.add_argument("--host-memory", default="256MiB", help="RAM for a rank (%(default)s)")
     parser.add_argument("--text", type=Path, help="a text file to learn from instead")
     parser.add_argument("--prompt", action="append", help="text to continue; may be repeated")
     parser.add_argument("--steps", type=int, default=40, help="training steps (%(default)s)")
@@ -39,13 +43,17 @@ def parse_arguments() -> argparse.Namespace:
 def make_config(arguments: argparse.Namespace) -> dict[str, Any]:
     """A DeepSpeed ZeRO-Infinity config. Only the last section, which is optional, is ours."""
     on_disk = {"device": "nvme", "nvme_path": arguments.nvme_path}
+    budgets = {"host_memory": arguments.host_memory}
+    # Many ranks need room to gather and to sum whole units, which the engine works out.
+    if dist.get_world_size() == 1:
+        budgets["device_memory"] = "256MiB"
     return {
         "train_micro_batch_size_per_gpu": BATCH_ROWS,
         "bf16": {"enabled": arguments.bf16},
         "optimizer": {"type": "AdamW", "params": {"lr": 2e-4, "weight_decay": 0.01}},
         "gradient_clipping": 1.0,
         "zero_optimization": {"stage": 3, "offload_param": on_disk, "offload_optimizer": on_disk},
-        "overspill": {"host_memory": arguments.host_memory, "device_memory": "256MiB"},
+        "overspill": budgets,
     }
 
 
@@ -83,9 +91,10 @@ def show_model(
 
 def train(engine: overspill.Engine, rows: Tensor, steps: int) -> None:
     engine.train()
-    progress = tqdm(range(steps), desc="Training", unit="step")
+    progress = tqdm(range(steps), desc="Training", unit="step", disable=engine.global_rank > 0)
     for _ in progress:
-        batch = rows[torch.randint(len(rows), (BATCH_ROWS,))].to(engine.device)
+        chosen = torch.randint(len(rows), (engine.world_size, BATCH_ROWS))
+        batch = rows[chosen[engine.global_rank]].to(engine.device)
         loss = engine(batch, labels=batch).loss
         engine.backward(loss)
         engine.step()
@@ -104,8 +113,7 @@ def show_bytes(stats: dict[str, Any]) -> None:
     print(f"PyTorch waited {stats['wait_seconds']:.1f} s in all for transfers and updates.")
 
 
-def main() -> None:
-    arguments = parse_arguments()
+def fine_tune(arguments: argparse.Namespace) -> None:
     config, prompts = make_config(arguments), arguments.prompt or PROMPTS
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
@@ -127,6 +135,15 @@ def main() -> None:
     train(engine, rows, arguments.steps)
     show_model("After", engine, tokenizer, held_out, prompts)
     show_bytes(engine.stats())
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    overspill.init_distributed()
+    # Every rank does the same, so one speaks for all.
+    with contextlib.redirect_stdout(sys.stdout if dist.get_rank() == 0 else io.StringIO()):
+        fine_tune(arguments)
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -86,6 +86,13 @@ class PagedTensor(LazyTensor):
                 still_viewed.keep()
             slot.write(_core.WEIGHTS, values)
 
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        """torch.nn.utils.parametrize gives a parameter its new values this way."""
+        if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
+            return super().set_(*args, **kwargs)
+        self.data = args[0]
+        return self
+
     def _no_memory(self, *args: object, **kwargs: object) -> NoReturn:
         raise UnsupportedError(NO_MEMORY)
 

@@ -13,11 +13,16 @@ if grep -q 'built without CUDA' "$command" "$package"/_core*.so; then
     exit 1
 fi
 
+if grep -q 'built without nccl.h' "$package"/_core*.so; then
+    echo "Overspill was built without nccl.h, so the bundle's NCCL checks will fail" >&2
+fi
+
 rm -rf $bundle
 mkdir -p $bundle/{bin,lib,python}
 cp "$command" $bundle/bin/
 cp -r "$package" $bundle/python/
-cp --parents bench/against_fsdp.py tests/gpu/test_gpu.py tests/python/{support,test_parity}.py $bundle/
+cp --parents bench/{against_fsdp,namespaces}.py tests/gpu/test_*.py \
+    tests/python/{support,test_parity,ranks_job,ranks_support}.py $bundle/
 cp docs/gpu.md $bundle/README.md
 install tests/gpu/run_bundle.py $bundle/run
 echo '[pytest]' >$bundle/pytest.ini # or pytest would look for settings above the folder

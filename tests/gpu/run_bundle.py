@@ -19,6 +19,7 @@ import os, platform, torch, overspill
 print(platform.platform(), os.cpu_count(), "cores, Python", platform.python_version())
 print("torch", torch.__version__, "and", overspill.__file__)
 print("GPU:", torch.cuda.get_device_properties(0) if torch.cuda.is_available() else "none")
+print("Several GPUs:", torch.cuda.device_count() > 1)
 """
 
 
@@ -48,7 +49,10 @@ def checks(scratch):
     yield "CPU: the command", 20, bench("step --params 1e6 --offload cpu")
     yield "CPU: the package", 60, on_cpu + pytest("as_the_cpu and bfloat16 and disk")
     yield "the same bits in every tier and on side streams", 70, pytest("same_bits")
-    yield "parity with PyTorch", 90, pytest("parity")
+    yield "parity with PyTorch", 90, pytest("test_parity")
+    yield "NCCL: parity, and the bits of a host transport", 120, pytest("over_nccl")
+    yield "NCCL: a rank that dies", 50, pytest("nccl_peer")
+    yield "two ranks on one GPU", 60, pytest("share_a_gpu")
     yield "bench copy (aim: 90% of the limit)", 30, bench("copy")
     yield "bench adam", 30, bench("adam --device cuda --params 5e8")
     # Between them these launch both kernels, on ragged sizes, and copy in all directions.
@@ -121,12 +125,15 @@ def main():
         arguments.report.write_text("".join(summary + details))
         return output
 
-    has_gpu = "GPU: none" not in check("the machine", 60, [sys.executable, "-c", SURVEY])
+    survey = check("the machine", 60, [sys.executable, "-c", SURVEY])
+    has_gpu = "GPU: none" not in survey
     with tempfile.TemporaryDirectory(dir=arguments.swap) as scratch:
         for name, seconds, command in checks(Path(scratch)):
             skip = None
             if not has_gpu and not name.startswith("CPU"):
                 skip = "no GPU"
+            elif name.startswith("NCCL") and "Several GPUs: False" in survey:
+                skip = "one GPU"
             elif command[0] == SANITIZER and not Path(SANITIZER).exists():
                 skip = "not installed"
             if arguments.only in name:

@@ -189,6 +189,17 @@ def faults(folder):
     report("death", lambda: train_step(engine, case, 1))
 
 
+def death_in_transfer(folder):
+    """One rank dies with exchanges under way, which only timeout_s may end."""
+    case = Case(3, "cpu")
+    config = config_of(case, "") | {"overspill": {"timeout_s": 15}}
+    engine = overspill.initialize(model=Model(), config=config)[0]
+    if dist.get_rank() == 1:
+        engine.module.layers[0].gain.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    report("death", lambda: train_step(engine, case, 0))
+    os._exit(0)  # PyTorch's own NCCL group would wait for the dead rank
+
+
 def late_failure(folder):
     """The update fails on one rank after `step`, when the other has gone on to a barrier."""
     case = Case(3, "nvme")

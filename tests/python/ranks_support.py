@@ -2,6 +2,7 @@
 
 import functools
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -9,44 +10,59 @@ from pathlib import Path
 
 import ranks_job
 import torch
+from namespaces import run_together
 from ranks_job import ADAM, CLIPPING, LOSS_SCALE, OVERFLOWING_STEP, STEPS, Case, Model
 from support import assert_same, flat
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 CPU_ONLY = {"CUDA_VISIBLE_DEVICES": ""}
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe"]
 LIMIT_S = 400
 
 
 def launcher_command(launcher, ranks):
     if launcher == "mpirun":
-        options = ["--allow-run-as-root", "--oversubscribe", "-n", str(ranks)]
-        return ["mpirun", *options, sys.executable]
-    return [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        f"--nproc-per-node={ranks}",
-    ]
+        return [*MPIRUN, "-n", str(ranks), sys.executable]
+    options = f"-m torch.distributed.run --standalone --nproc-per-node={ranks}"
+    return [sys.executable, *options.split()]
+
+
+def run_parity(commands_for, ranks, **variables):
+    """`commands_for` puts launchers before a script. Results are by rank, and then by case."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        Path(folder, "config.json").write_text('{"train_micro_batch_size_per_gpu": 2}')
+        run_together(commands_for([ranks_job.__file__, "parity", folder]), LIMIT_S, **variables)
+        assert not list(Path(folder).glob("swap/*"))
+        return [torch.load(Path(folder, f"{rank}.pt")) for rank in range(ranks)]
 
 
 @functools.cache
-def results_of(launcher, ranks, on_gpu=False, backend=None):
-    """By rank, then by case."""
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
-        Path(folder, "config.json").write_text('{"train_micro_batch_size_per_gpu": 2}')
-        job = [ranks_job.__file__, "parity", folder, *filter(None, [backend])]
-        with subprocess.Popen(
-            launcher_command(launcher, ranks) + job,
-            env=os.environ | {"OMP_NUM_THREADS": "1"} | ({} if on_gpu else CPU_ONLY),
-            stdin=subprocess.DEVNULL,
-        ) as process:
-            try:
-                assert process.wait(LIMIT_S) == 0
-            finally:
-                process.terminate()  # a launcher that is killed leaves its ranks behind
-        assert not list(Path(folder).glob("swap/*"))
-        return [torch.load(Path(folder, f"{rank}.pt")) for rank in range(ranks)]
+def results_of(launcher, ranks):
+    return run_parity(lambda job: [launcher_command(launcher, ranks) + job], ranks, **CPU_ONLY)
+
+
+def run_as_srun_would(task, folder, **variables):
+    """With no launcher to end the survivors. Returns each rank's exit status and output."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        place = {"SLURM_STEP_NUM_TASKS": "2", "MASTER_PORT": str(probe.getsockname()[1])}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, ranks_job.__file__, task, folder],
+            env=os.environ | variables | place | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for rank in "01"
+    ]
+    try:
+        # Less than the job's timeout_s.
+        outputs = [process.communicate(timeout=LIMIT_S / 4)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    return [process.returncode for process in processes], outputs
 
 
 @functools.cache

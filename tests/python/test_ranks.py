@@ -1,19 +1,14 @@
 """Real processes under each launcher. tests/ranks has the cases that need no PyTorch."""
 
-import os
-import socket
-import subprocess
-import sys
-
 import pytest
 import ranks_job
 from ranks_support import (
     CPU_ONLY,
-    LIMIT_S,
     check_parity,
     check_placement_changes_nothing,
     check_same_bits,
     results_of,
+    run_as_srun_would,
 )
 
 every_size = pytest.mark.parametrize("ranks", [2, 3, 4])
@@ -55,32 +50,8 @@ def test_ranks_find_their_places_and_share_out_the_data(launcher):
     assert sorted(sample for launch in launches for sample in launch["samples"]) == [*range(24)]
 
 
-def run_as_srun_would(task, folder):
-    """With no launcher to end the survivors. Returns each rank's exit status and output."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        place = {"SLURM_STEP_NUM_TASKS": "2", "MASTER_PORT": str(probe.getsockname()[1])}
-    processes = [
-        subprocess.Popen(
-            [sys.executable, ranks_job.__file__, task, folder],
-            env=os.environ | CPU_ONLY | place | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for rank in "01"
-    ]
-    try:
-        # Less than the job's timeout_s.
-        outputs = [process.communicate(timeout=LIMIT_S / 4)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    return [process.returncode for process in processes], outputs
-
-
 def test_disagreement_failure_and_death_are_named(swap):
-    _, (first, second) = run_as_srun_would("faults", swap.parent)
+    _, (first, second) = run_as_srun_would("faults", swap.parent, **CPU_ONLY)
     for output in (first, second):
         assert "config: RankError: the ranks disagree on the config" in output
         assert "stage = 3, but rank 1 has zero_optimization.stage = 2" in output
@@ -92,7 +63,7 @@ def test_disagreement_failure_and_death_are_named(swap):
 
 
 def test_a_failed_write_ends_a_job_that_waits_at_its_own_barrier(swap):
-    statuses, (_, second) = run_as_srun_would("late_failure", swap.parent)
+    statuses, (_, second) = run_as_srun_would("late_failure", swap.parent, **CPU_ONLY)
     assert statuses == [1, 1]
     assert "StorageError" in second
     assert "File too large" in second

@@ -1,6 +1,6 @@
 /* Blobs come back as they were put, from any tier, in any order, on any device. */
 #include "src/engine.h"
-#include "tests/support/caller.h"
+#include "tests/ranks/job.h"
 #include "tests/support/random.h"
 
 #include <inttypes.h>
@@ -81,10 +81,9 @@ static osp_status take(record *r) {
 static void start(setup given, osp_tier floor) {
     given.net = (model){NET, 1};
     given.weights = given.optimizer = floor;
+    given.pages_activations = true;
     given = with_slack(given, 0, SLACK_BYTES);
-    EXPECT_OK(caller_open(&loop, &given));
-    loop.engine->training.cpu_checkpointing = true;
-    EXPECT_OK(caller_load_and_commit(&loop));
+    caller_start(&loop, &given);
     checked = wrong = 0;
     for (uint64_t i = 0; i < BLOBS; i++)
         records[i] = (record){.seed = i, .bytes = MOST_BYTES, .stream = i % STREAMS};
@@ -192,4 +191,33 @@ Test(activations, a_corrupted_read_is_caught, .timeout = 60) {
     EXPECT_ERROR(rewind_all(), OSP_ERROR_CORRUPT, "checksum mismatch");
     caller_close(&loop);
     cr_assert_eq(wrong, 0);
+}
+
+/* Each rank saves a different number of blobs, and holds them through a step. */
+static osp_status train_around_blobs(caller *self, int rank) {
+    unsigned char *data = self->gradients[0];
+    osp_blob ids[BLOBS];
+    size_t count = BLOBS >> rank;
+    for (size_t i = 0; i < count; i++) {
+        memset(data, rank * BLOBS + (int)i, self->gradient_bytes);
+        TRY(osp_blob_put(self->engine, data, self->gradient_bytes, NULL, &ids[i]));
+    }
+    TRY(caller_train(self, JOB_STEPS));
+    for (size_t i = count; i-- > 0; checked++) {
+        TRY(osp_blob_take(self->engine, ids[i], data, NULL));
+        wrong += data[0] != (size_t)rank * BLOBS + i ||
+                 memcmp(data, data + 1, self->gradient_bytes - 1) != 0;
+    }
+    return OSP_OK;
+}
+
+Test(activations, are_each_rank_s_own, .timeout = 120) {
+    rank_job plain = {.shape = {.size = 3}, .given = on_disk((setup){0})};
+    rank_job paged = plain;
+    paged.given.pages_activations = true;
+    paged.given.host_bytes += 128 * KIB;
+    paged.work = train_around_blobs;
+    cr_assert_eq(job_run(&paged), job_run(&plain));
+    cr_assert(checked == BLOBS + BLOBS / 2 + BLOBS / 4 && wrong == 0);
+    cr_assert_gt(paged.stats[0].disk_read_bytes, plain.stats[0].disk_read_bytes + MIB);
 }

@@ -70,6 +70,8 @@ osp_config *config_of(const setup *given) {
     FILE *json = open_memstream(&text, &length);
     fprintf(json, "{\"gradient_clipping\": %d,", CLIPPING);
     print_if_set(json, "gradient_accumulation_steps", given->accumulation);
+    if (given->pages_activations)
+        fprintf(json, "\"activation_checkpointing\": {\"cpu_checkpointing\": true},");
     if (given->fp16)
         fprintf(json, "\"fp16\": {\"enabled\": true, %s},", given->fp16);
     fprintf(json, "\"zero_optimization\": {%s,", given->zero ? given->zero : "\"stage\": 3");

@@ -53,6 +53,7 @@ typedef struct {
     const char *fp16; /* the members of that section of the config */
     const char *zero; /* likewise, of zero_optimization, in place of "stage": 3 */
     uint32_t timeout_s;
+    bool pages_activations;
 
     osp_tier weights, optimizer; /* floors */
     uint64_t host_bytes, device_bytes, block_bytes;
