@@ -1,1 +1,1 @@
-sources += files('error.c', 'log.c', 'size.c', 'text.c')
+sources += files('error.c', 'log.c', 'size.c', 'text.c', 'timeline.c')

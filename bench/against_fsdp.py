@@ -88,14 +88,14 @@ def time_overspill(arguments: argparse.Namespace) -> dict[str, float]:
     model = build_llama(arguments.width, arguments.layers)
     engine = offloaded(model, device_memory=arguments.device_memory)
     figures = time_steps(engine, engine.optimizer, engine.wait, arguments)
-    engine.destroy()
+    engine.close()
     return figures
 
 
 def time_fsdp(arguments: argparse.Namespace) -> dict[str, float]:
     model = build_llama(arguments.width, arguments.layers)
     backend = "nccl" if DEVICE == "cuda" else "gloo"
-    store = dist.HashStore()  # type: ignore[attr-defined]
+    store = dist.HashStore()
     dist.init_process_group(backend, store=store, rank=0, world_size=1)
     mesh = init_device_mesh(DEVICE, (1,))
     for module in (*model.model.layers, model):

@@ -59,7 +59,7 @@ def fine_tune(state: str, rows: Tensor, arguments: argparse.Namespace) -> float:
         engine.step()
     after, state_mib = loss_on(engine, held_out), engine.stats()["host"]["state_bytes"] / 2**20
     print(f"{state}: held-out loss {before:.4f} -> {after:.4f}, state {state_mib:.0f} MiB")
-    engine.destroy()
+    engine.close()
     return after
 
 

@@ -83,7 +83,7 @@ def measure_steps(config: dict[str, Any], layers: int) -> Figures:
     figures = {name: (after[name] - before[name]) / MEASURED_STEPS for name in after}
     figures["resident"] = 1024 * (kernel_figure("status", "RssAnon") - resident)
     figures |= {tier: engine.stats()[tier]["peak_bytes"] for tier in ("host", "device")}
-    engine.destroy()
+    engine.close()
     return figures
 
 
@@ -123,7 +123,7 @@ def fine_tune(zero: dict[str, Any]) -> Figures:
         engine.step()
     figures["training"] /= GPT2_STEPS
     figures["held out, after"] = held_out_loss()
-    engine.destroy()
+    engine.close()
     return figures
 
 

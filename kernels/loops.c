@@ -86,7 +86,7 @@ static void copy_out(float *to, size_t first, const float *from, size_t count) {
 
 FORMULA void export_masters(osp_dtype dtype, state_format format, const void *weights,
                             const void *remainder, size_t count, float *master) {
-    if (format == STATE_INT8) {
+    if (format == STATE_INT8) { /* NOLINT(bugprone-branch-clone): it cannot see past a pragma */
 #pragma omp simd
         for (size_t i = 0; i < count; i++)
             master[i] = load_short_master(dtype, weights, remainder, i);
@@ -101,7 +101,7 @@ FORMULA void import_masters(osp_dtype dtype, state_format format, void *weights,
                             size_t count, const float *master) {
     size_t rest_bytes = lesser(remainder_bytes(dtype), format == STATE_INT8 ? 1 : 4);
     memset((char *)remainder + count * rest_bytes, 0, (whole_blocks(count) - count) * rest_bytes);
-    if (format == STATE_INT8) {
+    if (format == STATE_INT8) { /* NOLINT(bugprone-branch-clone) */
 #pragma omp simd
         for (size_t i = 0; i < count; i++)
             import_short_master(dtype, weights, remainder, i, master[i]);

@@ -132,19 +132,26 @@ static PyObject *usage_of(osp_tier_usage u) {
                          COUNTER(u, state_bytes), COUNTER(u, held_bytes), COUNTER(u, peak_bytes));
 }
 
+static PyObject *waits_of(const double *seconds) {
+    return Py_BuildValue("{sdsdsdsd}", "disk", seconds[OSP_WAIT_DISK], "copies",
+                         seconds[OSP_WAIT_COPIES], "ranks", seconds[OSP_WAIT_RANKS], "update",
+                         seconds[OSP_WAIT_UPDATE]);
+}
+
 FUNCTION(stats) {
     osp_statistics s;
     PARSE_AFTER_ENGINE("");
     if (!CALL(osp_stats, &s))
         return NULL;
     return Py_BuildValue(
-        "{sNsNsNsKsKsKsKsKsKsKsKsKsKsdsssssssN}", "device", usage_of(s.tiers[OSP_TIER_DEVICE]),
+        "{sNsNsNsKsKsKsKsKsKsKsKsKsKsdsNsssssssN}", "device", usage_of(s.tiers[OSP_TIER_DEVICE]),
         "host", usage_of(s.tiers[OSP_TIER_HOST]), "disk", usage_of(s.tiers[OSP_TIER_DISK]),
         COUNTER(s, disk_read_bytes), COUNTER(s, disk_written_bytes), COUNTER(s, uploaded_bytes),
         COUNTER(s, downloaded_bytes), COUNTER(s, sent_in_node_bytes),
         COUNTER(s, sent_off_node_bytes), COUNTER(s, applied_steps), COUNTER(s, skipped_steps),
         COUNTER(s, prefetched_leases), COUNTER(s, demand_leases), "wait_seconds", s.wait_seconds,
-        "io", s.io, "instruction_set", s.instruction_set, "transport", s.transport, "swap_folder",
+        "waits", waits_of(s.seconds_by_cause), "io", s.io, "instruction_set", s.instruction_set,
+        "transport", s.transport, "swap_folder",
         s.swap_folder ? PyUnicode_DecodeFSDefault(s.swap_folder) : Py_BuildValue(""));
 }
 

@@ -24,6 +24,7 @@ struct osp_config {
     rank_settings ranks;
     scaler_settings scaler;
     swap_settings swap; /* owns its folder names */
+    char *trace_file;   /* absolute, or NULL */
     struct cJSON *tree; /* with each honoured value in its plainest spelling */
     phrase needless;    /* the keys that were accepted without use */
     phrase unfilled;    /* the keys that are "auto", for a trainer to fill in */

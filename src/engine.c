@@ -1,9 +1,11 @@
 /* An engine's life: open, commit, report, close. */
 #include "src/ranks/ranks.h"
 
+#include "base/clock.h"
 #include "base/log.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 const char *osp_version(void) {
@@ -17,6 +19,9 @@ osp_status engine_enter(osp_engine *engine, engine_phase phase, const char *call
     if (pthread_mutex_lock(&engine->lock) != 0)
         return FAIL(OSP_ERROR_INPUT, "%s was called from inside another call on the same engine",
                     call);
+    if (engine->timeline)
+        timeline_add(engine->timeline, TIMELINE_CALLER_TRACK, "compute", engine->left_at_s,
+                     clock_seconds());
     osp_status status = lanes_failure(&engine->pager.lanes);
     if (status == OSP_OK && phase != ANY_PHASE &&
         engine->pager.committed != (phase == AFTER_COMMIT))
@@ -40,6 +45,8 @@ osp_status engine_leave(osp_engine *engine, osp_status status) {
         if (engine->ranks)
             team_announce(&engine->ranks->team);
     }
+    if (engine->timeline)
+        engine->left_at_s = clock_seconds();
     pthread_mutex_unlock(&engine->lock);
     return status;
 }
@@ -50,7 +57,9 @@ static osp_status take_training_settings(osp_engine *engine, const osp_config *c
     engine->scaler = scaler_start(&config->scaler);
     engine->pager.settings.state = config->swap.state;
     engine->rank_settings = config->ranks;
-    return OSP_OK;
+    free(engine->timeline_path);
+    engine->timeline_path = config->trace_file ? strdup(config->trace_file) : NULL;
+    return config->trace_file && !engine->timeline_path ? FAIL_NO_MEMORY() : OSP_OK;
 }
 
 /* Below stage 3 every rank holds whole weights on its device. A shard's own copy is then only half
@@ -129,6 +138,8 @@ void osp_close(osp_engine *engine) {
         free(engine->parameters[id].shape);
     free(engine->parameters);
     trace_close(&engine->trace);
+    timeline_close(engine->timeline);
+    free(engine->timeline_path);
     pthread_mutex_destroy(&engine->lock);
     free(engine);
 }
@@ -158,8 +169,21 @@ static void log_placement(const osp_engine *engine) {
     }
 }
 
+/* The lanes must be idle, as they are before the commit. */
+static osp_status start_timeline(osp_engine *engine) {
+    if (!engine->timeline_path || engine->timeline)
+        return OSP_OK;
+    int rank = engine->ranks ? engine->ranks->team.rank : 0;
+    TRY(timeline_open(engine->timeline_path, rank, engine->rank_count, &engine->timeline));
+    engine->pager.lanes.timeline = engine->timeline;
+    if (engine->ranks)
+        engine->ranks->worker.timeline = engine->timeline;
+    return OSP_OK;
+}
+
 static osp_status commit(osp_engine *engine) {
     TRY(unfilled_refuse(&engine->unfilled));
+    TRY(start_timeline(engine));
     trace_close(&engine->trace);
     TRY(trace_open(&engine->trace, engine->pager.count));
     engine->pager.blobs.expected = engine->training.cpu_checkpointing;
@@ -191,7 +215,6 @@ static osp_status report(osp_engine *engine, osp_statistics *statistics) {
         .skipped_steps = engine->skipped_steps,
         .prefetched_leases = engine->prefetched_leases,
         .demand_leases = engine->demand_leases,
-        .wait_seconds = workers->wait_seconds,
         .io = workers->io ? workers->io->name : "none",
         .swap_folder = swap->optimizer.floor == OSP_TIER_DISK ? swap->optimizer.folders[0]
                        : swap->weights.floor == OSP_TIER_DISK ? swap->weights.folders[0]
@@ -203,8 +226,12 @@ static osp_status report(osp_engine *engine, osp_statistics *statistics) {
     if (others && others->fabric) {
         statistics->sent_in_node_bytes = others->sent_bytes[GROUP_NODE];
         statistics->sent_off_node_bytes = others->sent_bytes[GROUP_ACROSS];
-        statistics->wait_seconds += others->worker.wait_seconds;
         statistics->transport = others->fabric->name;
+    }
+    for (osp_wait_cause cause = 0; cause < OSP_WAIT_CAUSES; cause++) {
+        statistics->seconds_by_cause[cause] =
+            workers->wait_seconds[cause] + (others ? others->worker.wait_seconds[cause] : 0);
+        statistics->wait_seconds += statistics->seconds_by_cause[cause];
     }
     for (osp_tier tier = 0; tier < OSP_TIER_COUNT; tier++)
         statistics->tiers[tier] = engine->pager.store.usage[tier];

@@ -26,6 +26,9 @@ struct osp_engine {
     size_t parameter_capacity;
     pager pager;
     trace trace;
+    char *timeline_path; /* overspill.trace_file, or NULL */
+    timeline *timeline;
+    double left_at_s; /* when the latest call ended; kept only for the timeline */
     uint64_t applied_steps, skipped_steps, prefetched_leases, demand_leases;
 };
 

@@ -150,6 +150,7 @@ static osp_status step(osp_engine *engine, const osp_adam *groups, size_t count,
         *result = (osp_step_result){.applied = isfinite(norm), .gradient_norm = norm};
     osp_status status = isfinite(norm) ? apply(engine, groups, count, norm) : skip(engine);
     engine->gradient_divisor = 0;
+    timeline_flush(engine->timeline);
     return status;
 }
 
@@ -174,6 +175,7 @@ static osp_status wait_for_all(osp_engine *engine) {
     if (engine->ranks)
         TRY(ranks_settle(engine));
     TRY(pager_settle_all(tiers));
+    timeline_flush(engine->timeline);
     return order_host_after(tiers->device, tiers->store.event, tiers->device->compute_stream);
 }
 

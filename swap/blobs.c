@@ -3,6 +3,7 @@
 #include "swap/operand.h"
 #include "swap/ordering.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -109,7 +110,9 @@ static osp_status find_slot(blobs *self, char **slot) {
     blob_piece *victim = TAILQ_FIRST(&self->clean);
     TRY(lanes_wait(self->workers, &victim->work));
     vacate(self, victim);
-    return slot_pool_take(&self->pool, store_of(self), slot);
+    TRY(slot_pool_take(&self->pool, store_of(self), slot));
+    assert(*slot);
+    return OSP_OK;
 }
 
 static osp_status begin_read(blobs *self, blob_piece *p, char *slot) {

@@ -5,6 +5,7 @@ osp_status fetch_copy(pager *self, tensor *t, const plane *from, const plane *to
     t->copy = (plane_copy){from, to};
     t->work.run = plane_copy_task;
     t->work.context = &t->copy;
+    t->work.is_update = false;
     return lanes_submit(&self->lanes, &t->work, 0, plane_copy_tasks(&self->lanes, from),
                         JOB_URGENT);
 }

@@ -110,7 +110,7 @@ osp_status gradient_add(pager *self, tensor *t, const void *gradient, void *stre
     device *dev = self->device;
     TRY(provide_training(self, t));
     /* A prefetch that is under way does not touch the gradient, so it need not be waited for. */
-    TRY(t->update_due || t->work.context == t
+    TRY(t->update_due || t->work.is_update
             ? pager_settle(self, t)
             : outbox_retire_until(&self->outbox, &self->lanes, t->parcels_end));
     if (t->has_gradient && t->gradient_dtype != OSP_FP32)

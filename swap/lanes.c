@@ -13,7 +13,34 @@ enum {
     INTERRUPT_POLL_NS = 50 * 1000 * 1000,
 };
 
+/* ---- Where the time goes ---- */
+
+double lane_clock(const lane *self) {
+    return self->all->timeline ? clock_seconds() : 0;
+}
+
+void lane_note_span(const lane *self, const char *name, double start_s) {
+    const lanes *all = self->all;
+    uint32_t first_track = all->for_ranks ? TIMELINE_RANKS_TRACK : TIMELINE_FIRST_LANE_TRACK;
+    timeline_add(all->timeline, first_track + (uint32_t)(self - all->members), name, start_s,
+                 lane_clock(self));
+}
+
+void lanes_note_wait(lanes *self, osp_wait_cause cause, double start_s) {
+    static const char *const names[OSP_WAIT_CAUSES] = {"wait for disk", "wait for copies",
+                                                       "wait for ranks", "wait for the update"};
+    double now = clock_seconds();
+    self->wait_seconds[cause] += now - start_s;
+    timeline_add(self->timeline, TIMELINE_CALLER_TRACK, names[cause], start_s, now);
+}
+
 /* ---- Under the lock ---- */
+
+static osp_wait_cause cause_of(const lanes *self, const job *work) {
+    if (self->for_ranks)
+        return OSP_WAIT_RANKS;
+    return work->is_update ? OSP_WAIT_UPDATE : work->used_disk ? OSP_WAIT_DISK : OSP_WAIT_COPIES;
+}
 
 static job *first_job(lanes *self) {
     job *urgent = TAILQ_FIRST(&self->queues[JOB_URGENT]);
@@ -33,9 +60,14 @@ static void wake_next(lanes *self) {
 }
 
 static void set_core(lane *self, bool held) {
-    if (self->has_core != held)
-        self->all->free_cores += held ? -1U : 1U;
+    if (self->has_core == held)
+        return;
+    self->all->free_cores += held ? -1U : 1U;
     self->has_core = held;
+    if (held)
+        self->core_since_s = lane_clock(self);
+    else
+        lane_note_span(self, self->activity, self->core_since_s);
 }
 
 static void dequeue(job *work) {
@@ -50,6 +82,7 @@ static void enqueue(lanes *self, job *work, job_priority priority) {
 
 static void retire(lanes *self, job *work) {
     self->busy_jobs--;
+    self->last_retired = cause_of(self, work);
     work->busy = false;
     pthread_cond_signal(&self->job_done);
 }
@@ -67,11 +100,16 @@ static void run_next_task(lane *self, job *work) {
         wake_next(all);
         pthread_mutex_unlock(&all->lock);
         self->gate = work->gate;
+        self->activity = all->for_ranks    ? "exchange"
+                         : work->is_update ? "update"
+                                           : "copy and check";
+        self->used_disk = false;
         self->scratch = self->own_scratch;
         self->scratch_bytes = lane_scratch_bytes(all->shape);
         osp_status status = work->run(self, work->context, task);
         pthread_mutex_lock(&all->lock);
         error_save(&all->failure, status);
+        work->used_disk |= self->used_disk;
         set_core(self, false);
     }
     if (--work->running == 0 && !work->queue)
@@ -238,7 +276,7 @@ osp_status lanes_submit(lanes *self, job *work, uint64_t first, uint64_t end,
     pthread_mutex_lock(&self->lock);
     work->next = first;
     work->end = end;
-    work->begun = false;
+    work->begun = work->used_disk = false;
     work->busy = true;
     self->busy_jobs++;
     enqueue(self, work, priority);
@@ -286,7 +324,7 @@ static osp_status wait_for(lanes *self, job *work, bool interruptible) {
     double start = clock_seconds(), polled = start;
     osp_status status = OSP_OK;
     pthread_mutex_lock(&self->lock);
-    if (work && work->queue && !self->in_order) {
+    if (work && work->queue && !self->for_ranks) {
         dequeue(work);
         work->queue = &self->queues[JOB_URGENT];
         TAILQ_INSERT_HEAD(work->queue, work, link);
@@ -295,6 +333,10 @@ static osp_status wait_for(lanes *self, job *work, bool interruptible) {
         /* Timed by the wall clock, which may jump: that moves only a poll, never a wake-up. */
         struct timespec deadline = next_poll();
         pthread_cond_timedwait(&self->job_done, &self->lock, &deadline);
+        if (!work || !work->busy) {
+            lanes_note_wait(self, work ? cause_of(self, work) : self->last_retired, start);
+            start = clock_seconds();
+        }
         if (interruptible && clock_seconds() - polled >= INTERRUPT_POLL_NS * 1e-9) {
             pthread_mutex_unlock(&self->lock);
             status = lanes_poll_interrupt(self);
@@ -305,7 +347,6 @@ static osp_status wait_for(lanes *self, job *work, bool interruptible) {
     if (status == OSP_OK)
         status = error_restore(&self->failure);
     pthread_mutex_unlock(&self->lock);
-    self->wait_seconds += clock_seconds() - start;
     return status;
 }
 

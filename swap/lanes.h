@@ -4,6 +4,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/timeline.h"
 #include "swap/machine.h"
 #include "swap/store.h"
 
@@ -21,12 +22,13 @@ TAILQ_HEAD(job_queue, job);
 struct job {
     osp_status (*run)(lane *self, void *context, uint64_t task);
     void *context;
+    bool is_update;
     void *gate; /* see swap/ordering.h */
     atomic_bool busy;
 
     /* Guarded by the lanes' lock. */
     uint64_t next, end, running;
-    bool begun;
+    bool begun, used_disk;
     struct job_queue *queue; /* NULL once every task is taken */
     TAILQ_ENTRY(job) link;
 };
@@ -38,12 +40,15 @@ struct lane {
     void *event;
     char *own_scratch;
     bool has_core;
+    double core_since_s; /* kept only for a timeline */
 
     /* Of the task in hand. */
     void *gate;
-    char *scratch; /* what is left of it */
+    const char *activity; /* what its core does */
+    char *scratch;        /* what is left of it */
     uint64_t scratch_bytes;
-    bool on_disk, uploading, downloading;
+    bool reading, writing, uploading, downloading; /* under way */
+    bool used_disk;
     saved_error failure;
 };
 
@@ -59,13 +64,15 @@ struct lanes {
     uint64_t block_bytes;
     machine_site site;
     osp_options options;
-    bool in_order; /* a job that is waited for does not jump the queue */
+    bool
+        for_ranks; /* its jobs are collectives, so one that is waited for does not jump the queue */
+    timeline *timeline; /* usually NULL */
 
     lane_shape shape;
     lane *members;
     uint32_t started;
     block staging;
-    double wait_seconds;
+    double wait_seconds[OSP_WAIT_CAUSES];
     atomic_uint_fast64_t disk_read_bytes, disk_written_bytes, uploaded_bytes, downloaded_bytes;
 
     /* Guards what follows, and the queued jobs. */
@@ -73,6 +80,7 @@ struct lanes {
     pthread_cond_t work_ready, core_ready, job_done;
     struct job_queue queues[2];
     size_t busy_jobs;
+    osp_wait_cause last_retired;
     uint32_t free_cores, lanes_wanting_core;
     bool stopping;
     saved_error failure; /* the first; later tasks are skipped */
@@ -106,6 +114,9 @@ osp_status lanes_wait_interruptibly(lanes *self, job *work);
 osp_status lanes_run(lanes *self, osp_status (*run)(lane *, void *, uint64_t), void *context,
                      uint64_t first, uint64_t end);
 
+/* Counts the time since `start_s` as a wait of the caller's. */
+void lanes_note_wait(lanes *self, osp_wait_cause cause, double start_s);
+
 /* OSP_INTERRUPTED if the caller wants that. */
 osp_status lanes_poll_interrupt(lanes *self);
 
@@ -122,3 +133,7 @@ void lane_use_all_scratch(lane *self);
 
 void lane_yield_core(lane *self);
 void lane_claim_core(lane *self);
+
+/* For a timeline, if there is one: the time now, and a span from such a time until now. */
+double lane_clock(const lane *self);
+void lane_note_span(const lane *self, const char *name, double start_s);

@@ -38,9 +38,18 @@ static uint64_t start_of(const operand *run) {
     return run->first_grain * run->plane->grain_bytes;
 }
 
+static const char *transfer_under_way(const lane *self) {
+    return self->reading       ? "read"
+           : self->writing     ? "write"
+           : self->downloading ? "download"
+           : self->uploading   ? "upload"
+                               : NULL;
+}
+
 static void transfer_on_disk(lane *self, const operand *run, io_direction direction) {
     uint64_t bytes = round_up(run->bytes, IO_ALIGNMENT);
-    self->on_disk = true;
+    *(direction == IO_READ ? &self->reading : &self->writing) = true;
+    self->used_disk = true;
     *(direction == IO_READ ? &self->all->disk_read_bytes : &self->all->disk_written_bytes) += bytes;
     io_queue_add(self->io, direction, run->plane->disk->files, run->plane->offset + start_of(run),
                  run->memory, bytes);
@@ -80,15 +89,19 @@ void operand_flush(lane *self, const operand *run) {
 
 osp_status lane_finish_transfers(lane *self) {
     device *dev = self->all->store->device;
-    if (self->on_disk || self->downloading || self->uploading)
-        lane_yield_core(self);
-    if (self->on_disk)
+    const char *transfer = transfer_under_way(self);
+    if (!transfer)
+        return error_restore(&self->failure);
+    lane_yield_core(self);
+    double start_s = lane_clock(self);
+    if (self->reading || self->writing)
         error_save(&self->failure, io_queue_drain(self->io));
     if (self->downloading)
         error_save(&self->failure, order_host_after(dev, self->event, dev->download_stream));
     if (self->uploading)
         error_save(&self->failure, order_host_after(dev, self->event, dev->upload_stream));
-    self->on_disk = self->downloading = self->uploading = false;
+    lane_note_span(self, transfer, start_s);
+    self->reading = self->writing = self->downloading = self->uploading = false;
     return error_restore(&self->failure);
 }
 

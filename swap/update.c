@@ -63,6 +63,7 @@ osp_status update_begin(pager *self, tensor *t, job_priority priority) {
     t->replica_filled = t->replica.exists;
     t->work.run = update_task;
     t->work.context = t;
+    t->work.is_update = true;
     return lanes_submit(&self->lanes, &t->work, 0, chunk_count(&self->lanes, t->elements),
                         priority);
 }

@@ -422,6 +422,15 @@ typedef struct {
     uint64_t peak_bytes;
 } osp_tier_usage;
 
+/* What a caller may have to wait for. */
+typedef enum {
+    OSP_WAIT_DISK,
+    OSP_WAIT_COPIES, /* between host and device, or within memory */
+    OSP_WAIT_RANKS,
+    OSP_WAIT_UPDATE, /* its own transfers included */
+    OSP_WAIT_CAUSES,
+} osp_wait_cause;
+
 typedef struct {
     osp_tier_usage tiers[OSP_TIER_COUNT];
     uint64_t disk_read_bytes, disk_written_bytes;
@@ -435,6 +444,7 @@ typedef struct {
     const char *swap_folder;    /* the first nvme_path in use, or NULL */
     const char *instruction_set;
     const char *transport; /* of tensors between ranks: "host", "nccl" or "none" */
+    double seconds_by_cause[OSP_WAIT_CAUSES]; /* the parts of wait_seconds */
 } osp_statistics;
 
 OSP_API osp_status osp_stats(osp_engine *engine, osp_statistics *statistics);

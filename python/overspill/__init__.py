@@ -12,6 +12,7 @@ from ._errors import (
     UnsupportedError,
 )
 from ._initialize import initialize
+from ._stand_in import enable
 
 __version__ = _core.version()
 
@@ -28,6 +29,7 @@ __all__ = [
     "UnsupportedError",
     "add_config_arguments",
     "checkpointing",
+    "enable",
     "init_distributed",
     "initialize",
     "ops",

@@ -101,7 +101,7 @@ def _is_pageable(tensor: Tensor, store: Store) -> bool:
 def paging_checkpoints(
     store: Store, wanted: bool = False
 ) -> contextlib.AbstractContextManager[Any]:
-    """Hooks that are already set, be they the script's or an outer checkpoint's, take precedence."""
+    """Hooks that are already set, the script's or an outer checkpoint's, take precedence."""
     if not (wanted or store.config.cpu_checkpointing) or not torch.is_grad_enabled():
         return contextlib.nullcontext()
     if torch._C._autograd._top_saved_tensors_default_hooks(True):

@@ -49,7 +49,7 @@ def _check(parameters: dict[str, nn.Parameter]) -> None:
         else:
             raise UnsupportedError(
                 f"{name} is a {type(parameter).__name__} with layout {parameter.layout}; only "
-                "plain, initialised, dense parameters can be paged"
+                "plain, initialised, dense parameters can be paged, and no quantised ones"
             )
         other = owners.setdefault(start, name)
         trained = parameter.requires_grad or parameters[other].requires_grad
@@ -77,9 +77,14 @@ def _device_for(parameters: list[nn.Parameter], config: Config) -> torch.device:
     return places.pop() if places else default
 
 
+def _stores_holding(parameters: Iterable[nn.Parameter]) -> list[Store]:
+    """In the same order on every rank."""
+    return [*dict.fromkeys(p._source.slot.store for p in parameters if isinstance(p, PagedTensor))]
+
+
 def _store_for(parameters: list[nn.Parameter], config: Config) -> Store:
     """The store that zero.Init filled, if the config suits it, or else a new one."""
-    for store in {p._source.slot.store for p in parameters if isinstance(p, PagedTensor)}:
+    for store in _stores_holding(parameters):
         if not store.committed:
             try:
                 _core.configure(store.handle, config.handle)
@@ -148,8 +153,12 @@ def adopt(model: nn.Module, groups: dict[Tensor, int], config: Config) -> Store:
         slot.assign(groups.get(parameter, 0), frozen)
     store.commit()
 
+    former_stores = _stores_holding(slots)
     for parameter, slot in slots.items():
         page_in_place(parameter, slot, parameter)
+    for former in former_stores:
+        if former.retired and former.slot_count == 0:
+            _core.close(former.handle)
     store.drop_abandoned()
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):

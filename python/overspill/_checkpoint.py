@@ -160,7 +160,7 @@ def load_checkpoint(
     if scheduler and state.get("lr_scheduler"):
         scheduler.load_state_dict(state["lr_scheduler"])
     # The gradients of an unfinished batch are gone.
-    engine.micro_steps -= engine.micro_steps % engine.gradient_accumulation_steps()
+    engine._batch_start = engine.micro_steps
     return state["folder"], state.get("client_state", {})
 
 

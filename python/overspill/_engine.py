@@ -14,10 +14,10 @@ from . import _checkpoint, _core, _export
 from ._activations import paging_checkpoints
 from ._config import Config
 from ._distributed import local_rank, rank
-from ._errors import InputError, logger
+from ._errors import InputError
 from ._loader import Loader, make_loader
+from ._monitor import Monitor
 from ._optimizer import PagedAdam
-from ._paged import PagedTensor, plain
 from ._store import Store
 
 
@@ -33,6 +33,7 @@ class Engine(nn.Module):
         config: Config,
         optimizer: PagedAdam | None,
         lr_scheduler: Any,
+        monitor: Monitor,
     ) -> None:
         super().__init__()
         self.module = module
@@ -43,7 +44,7 @@ class Engine(nn.Module):
         self.device = store.device
         self.global_rank, self.local_rank, self.world_size = rank(), local_rank(), config.ranks
         self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
-        self._store, self._config = store, config
+        self._store, self._config, self._monitor = store, config, monitor
         self._forced_boundary: bool | None = None
         self._step_applied = False
         self._batch_start = 0  # micro_steps when the batch size was last set
@@ -61,7 +62,11 @@ class Engine(nn.Module):
             args, kwargs = tree_map_only(
                 Tensor, lambda x: x.half() if x.is_floating_point() else x, (args, kwargs)
             )
-        with self._explaining_memory(), paging_checkpoints(self._store):
+        with (
+            self._explaining_memory(),
+            self._monitor.watching(self),
+            paging_checkpoints(self._store),
+        ):
             return self.module(*args, **kwargs)
 
     @contextlib.contextmanager
@@ -98,12 +103,15 @@ class Engine(nn.Module):
         """Returns the loss divided by the accumulation steps, unless `scale_wrt_gas` is false."""
         self._store.backward_is_ours = True
         try:
-            with self._explaining_memory():
+            with self._explaining_memory(), self._monitor.watching(self):
                 self.scale(loss, scale_wrt_gas).backward(retain_graph=retain_graph)
         finally:
             self._store.backward_is_ours = False
         self._store.sync()
-        return loss / self._config.accumulation_steps if scale_wrt_gas else loss
+        if scale_wrt_gas:
+            loss = loss / self._config.accumulation_steps
+        self._monitor.note_loss(loss)
+        return loss
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Ends a micro-batch, and updates the weights if it was the last of its batch."""
@@ -126,15 +134,7 @@ class Engine(nn.Module):
         self.global_steps += 1
         self.global_samples += self.train_batch_size()
         self.skipped_steps += not applied
-        interval = self._config.steps_per_print
-        if interval and self.global_steps % interval == 0 and self.global_rank == 0:
-            figures = (
-                self.global_steps,
-                self.skipped_steps,
-                self.get_lr(),
-                self.get_global_grad_norm(),
-            )
-            logger.info("step %d (%d skipped): lr %s, gradient norm %.4g", *figures)
+        self._monitor.end_step(self)
 
     def _step_scheduler(self, arguments: dict[str, Any]) -> None:
         # A torch scheduler warns unless the optimizer that it was made for has stepped, and
@@ -214,6 +214,11 @@ class Engine(nn.Module):
         _core.wait(self._store.handle)
 
     def destroy(self) -> None:
+        """Ends training. As in DeepSpeed the model keeps its weights, so memory and disk are
+        freed when it is initialised again or dropped."""
+        self._store.retired = True
+
+    def close(self) -> None:
         """Frees memory and disk now. The model's weights go with them."""
         _core.close(self._store.handle)
 
@@ -221,19 +226,7 @@ class Engine(nn.Module):
 
     def module_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any]:
         """The model's `state_dict` as ordinary tensors in host memory. Ties are kept."""
-        copies: dict[int, Tensor] = {}
-        state = self.module.state_dict(keep_vars=True)
-        originals = list(state.items())
-        for name, value in originals:
-            frozen = isinstance(value, nn.Parameter) and not value.requires_grad
-            if frozen and exclude_frozen_parameters:
-                del state[name]
-            elif isinstance(value, Tensor):
-                if id(value) not in copies:
-                    is_copy = isinstance(value, PagedTensor)
-                    copies[id(value)] = plain(value).detach().to("cpu", copy=not is_copy)
-                state[name] = copies[id(value)]
-        return state
+        return _export.copy_state(self.module, exclude_frozen_parameters, folder=None)
 
     save_checkpoint = _checkpoint.save_checkpoint
     load_checkpoint = _checkpoint.load_checkpoint

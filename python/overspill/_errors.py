@@ -2,9 +2,24 @@
 
 import logging
 
+import torch.distributed as dist
+
 from . import _core
 
 logger = logging.getLogger("overspill")
+
+# For what the user has asked to see, which must show whether or not logging is set up.
+_reports = logger.getChild("reports")
+_reports.setLevel(logging.INFO)
+_terminal = logging.StreamHandler()
+_terminal.addFilter(lambda record: not logger.hasHandlers())
+_reports.addHandler(_terminal)
+
+
+def announce(message: str, *values: object) -> None:
+    """Rank 0 speaks for all."""
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        _reports.info(message, *values)
 
 
 class OverspillError(RuntimeError):

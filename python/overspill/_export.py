@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
+import copy
 import os
-import tempfile
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,45 +13,45 @@ from torch import Tensor
 from . import _core
 from ._contents import Contents
 from ._errors import logger
+from ._paged import PagedTensor, recipe
+from ._spill import spilled_copy
 
 if TYPE_CHECKING:
     from ._engine import Engine
 
 
-def _room_for(sizes: list[int], folder: str | None) -> list[memoryview]:
-    """In a nameless file, whose pages the kernel can give up, or with no folder in memory."""
-    spans = [-(-size // mmap.PAGESIZE) * mmap.PAGESIZE for size in sizes]
-    if folder is None:
-        rest = memoryview(mmap.mmap(-1, sum(spans) + 1))
-    else:
-        with tempfile.TemporaryFile(dir=folder) as file:
-            # A full disk must be an error now, not a signal later.
-            os.posix_fallocate(file.fileno(), 0, sum(spans) + 1)
-            rest = memoryview(mmap.mmap(file.fileno(), 0))
-    rooms = []
-    for size, span in zip(sizes, spans, strict=True):
-        rooms.append(rest[:size])
-        rest = rest[span:]
-    return rooms
+def _identity(tensor: Tensor) -> object:
+    """Equal for entries of a `state_dict` that are tied."""
+    paged = isinstance(tensor, PagedTensor)
+    return (tensor._source if paged else tensor.untyped_storage()._cdata), recipe(tensor)  # type: ignore[attr-defined]
 
 
-def _copy_into(room: memoryview, tensor: Tensor) -> Tensor:
-    if tensor.numel() == 0:
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    return torch.frombuffer(room, dtype=tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+def _copy_tensors(state: dict[str, Any], kind: type[Tensor], folder: str | None) -> dict[str, Any]:
+    copies: dict[object, Tensor] = {}
+    state = copy.copy(state)
+    for name, value in state.items():
+        if isinstance(value, kind):
+            identity = _identity(value)
+            if identity not in copies:
+                copies[identity] = spilled_copy(value, folder)
+            state[name] = copies[identity]
+    return state
 
 
-def _copy_state(engine: Engine, skip_frozen: bool, folder: str | None) -> dict[str, Any]:
-    state = engine.module.state_dict(keep_vars=True)
+def whole_state(state: dict[str, Any], device: object = None) -> dict[str, Any]:
+    """With ordinary tensors for paged ones, backed by the swap drive if there is one."""
+    paged = next((value for value in state.values() if isinstance(value, PagedTensor)), None)
+    if paged is None:
+        return state
+    return _copy_tensors(state, PagedTensor, paged._source.slot.store.swap_folder())
+
+
+def copy_state(module: torch.nn.Module, skip_frozen: bool, folder: str | None) -> dict[str, Any]:
+    state = module.state_dict(keep_vars=True)
     for name, value in list(state.items()):
         if skip_frozen and isinstance(value, torch.nn.Parameter) and not value.requires_grad:
             del state[name]
-    tensors = {id(value): value for value in state.values() if isinstance(value, Tensor)}
-    rooms = _room_for([tensor.nbytes for tensor in tensors.values()], folder)
-    copies = dict(zip(tensors, map(_copy_into, rooms, tensors.values()), strict=True))
-    for name, value in state.items():
-        state[name] = copies.get(id(value), value)
-    return state
+    return _copy_tensors(state, Tensor, folder)
 
 
 def consolidated_state_dict(
@@ -65,7 +64,7 @@ def consolidated_state_dict(
     try:
         if engine.global_rank != 0:
             return None
-        return _copy_state(engine, exclude_frozen_parameters, engine.stats()["swap_folder"])
+        return copy_state(engine.module, exclude_frozen_parameters, engine._store.swap_folder())
     finally:
         engine._store.sync()
 
@@ -76,7 +75,7 @@ def _save_pickle(engine: Engine, path: str, skip_frozen: bool) -> None:
     partial = os.path.join(folder, f".{name}.partial")
     try:
         with open(partial, "wb") as file:
-            torch.save(_copy_state(engine, skip_frozen, folder), file)
+            torch.save(copy_state(engine.module, skip_frozen, folder), file)
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)

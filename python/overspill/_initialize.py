@@ -7,10 +7,11 @@ from torch.utils.data import DataLoader, Dataset
 
 from ._adopt import adopt
 from ._config import Config, ConfigSource
-from ._distributed import init_distributed, local_rank, world_size
+from ._distributed import init_distributed, local_rank, rank, world_size
 from ._engine import Engine
 from ._errors import InputError, UnsupportedError
 from ._loader import make_loader
+from ._monitor import Monitor
 from ._optimizer import PagedAdam
 from .runtime.lr_schedules import from_section
 
@@ -70,10 +71,11 @@ def initialize(
     adam = _make_optimizer(optimizer, parameters, parsed)
     scheduler = _make_scheduler(lr_scheduler, adam, parsed)
     loader = None if training_data is None else make_loader(training_data, parsed, collate_fn)
+    monitor = Monitor(parsed.as_dict() if adam else {}, rank())
 
     store = adopt(model, adam.group_numbers() if adam else {}, parsed)
     if adam:
         adam.attach(store)
-    engine = Engine(model, store, parsed, adam, scheduler)
+    engine = Engine(model, store, parsed, adam, scheduler, monitor)
     engine.training_dataloader, engine.collate_fn = loader, collate_fn
     return engine, adam, loader, scheduler

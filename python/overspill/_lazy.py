@@ -183,13 +183,14 @@ def _transposed(shape: torch.Size, strides: tuple[int, ...], offset: int, dtype:
 
 def _transpose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """Each linear layer asks for this twice a step."""
-    (base,) = args
+    base: LazyTensor = args[0]
     return base._sibling(_transposed(base.shape, base.stride(), base.storage_offset(), base.dtype))
 
 
 def _one_by_one(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The lists of a foreach operator may span the model, which must not be in memory at once."""
-    count, results = len(args[0]), []
+    count = len(args[0])
+    results: list[Tensor] = []
     # These overloads take a tensor that holds one number for each item.
     packed = func._schema.arguments[-1].name == "scalars" and isinstance(args[-1], Tensor)
     if packed:

@@ -135,14 +135,14 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor._values() if isinstance(tensor, PagedTensor) else tensor
 
 
-def _recipe(tensor: Tensor) -> tuple[object, ...]:
+def recipe(tensor: Tensor) -> tuple[object, ...]:
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _same_view(tensor: Tensor, other: Tensor) -> bool:
     if not (isinstance(tensor, PagedTensor) and isinstance(other, PagedTensor)):
         return False
-    return tensor._source is other._source and _recipe(tensor) == _recipe(other)
+    return tensor._source is other._source and recipe(tensor) == recipe(other)
 
 
 def is_whole(tensor: Tensor) -> bool:
@@ -151,7 +151,7 @@ def is_whole(tensor: Tensor) -> bool:
         return False
     source, slot = tensor._source, tensor._source.slot
     live = source.part == _core.WEIGHTS and source.kept is None
-    return live and _recipe(tensor) == _recipe(source.outline.view(slot.shape))
+    return live and recipe(tensor) == recipe(source.outline.view(slot.shape))
 
 
 def page_in_place(parameter: Tensor, slot: Slot, values: Tensor) -> None:

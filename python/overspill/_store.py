@@ -49,6 +49,8 @@ class Store:
         self.backward_is_ours = False
         self._synced_backward = -1
         self.committed = False
+        self.retired = False  # by its engine, so that only its tensors still need it
+        self.slot_count = 0
         self._untrimmed_bytes = 0
         # Finalizers only note these: they may run in the middle of another call on the engine.
         self.abandoned: list[int] = []
@@ -56,6 +58,9 @@ class Store:
 
     def stream(self) -> int:
         return torch.cuda.current_stream(self.device).cuda_stream if self._on_gpu else 0
+
+    def swap_folder(self) -> str | None:
+        return _core.stats(self.handle)["swap_folder"]  # type: ignore[no-any-return]
 
     def may_lease(self) -> bool:
         """Quantised weights are for the passes only. Whatever else looks must see exact ones."""
@@ -126,11 +131,13 @@ class Slot:
             DTYPE_CODES.get(dtype, _core.BYTES),
             [*shape, dtype.itemsize] if self.opaque else [*shape],
         )
+        store.slot_count += 1
         # Until a model that is initialised claims it, it needs no room for training.
         self.assign(group=0, frozen=True)
 
     def __del__(self) -> None:
         if self.id is not None:
+            self.store.slot_count -= 1
             self.store.abandoned.append(self.id)
 
     @property

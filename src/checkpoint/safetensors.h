@@ -49,8 +49,8 @@ typedef struct {
 
 /* `start` holds the first `start_bytes` of a file of `file_bytes`. Free the result either way. */
 osp_status safetensors_parse(const char *file, const char *start, uint64_t start_bytes,
-                             uint64_t file_bytes, safetensors_header *header);
-void safetensors_free(safetensors_header *header);
+                             uint64_t file_bytes, safetensors_header *self);
+void safetensors_free(safetensors_header *self);
 
-const safetensors_array *safetensors_find(const safetensors_header *header, const char *prefix,
+const safetensors_array *safetensors_find(const safetensors_header *self, const char *prefix,
                                           const char *name);

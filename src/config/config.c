@@ -182,6 +182,7 @@ void osp_config_free(osp_config *config) {
     if (!config)
         return;
     swap_settings_free(&config->swap);
+    free(config->trace_file);
     cJSON_Delete(config->tree);
     free(config);
 }

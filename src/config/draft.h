@@ -21,3 +21,4 @@ osp_status schedule_settle(const setting *given, osp_training *training);
 
 /* Stores the folders of an nvme_path, made absolute. `path` is its key; `json` may be NULL. */
 osp_status folders_read(const char *path, const cJSON *json, offload_settings *offload);
+osp_status absolute_path_read(const char *path, const cJSON *json, char **absolute);

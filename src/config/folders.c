@@ -1,4 +1,5 @@
-/* nvme_path. Only the names are looked at, so a config can be checked on any machine. */
+/* nvme_path and trace_file. Only the names are looked at, so a config can be checked on any
+ * machine. */
 #include "src/config/draft.h"
 
 #include "base/error.h"
@@ -24,13 +25,10 @@ static void tidy(char *folder) {
     end[end == folder] = '\0';
 }
 
-/* Absolute, because the process may change directory before the swap files are made. */
-static osp_status add_folder(const char *path, const cJSON *json, offload_settings *offload) {
+/* Absolute, because the process may change directory before the files are made. */
+osp_status absolute_path_read(const char *path, const cJSON *json, char **absolute) {
     const char *name = json->valuestring, *base = "";
     char directory[PATH_MAX];
-    if (value_is_one_of(json, WORDS("", "none")))
-        return FAIL(OSP_ERROR_INPUT, "%s is %s, but the device is nvme; name a folder on that disk",
-                    path, value_show(json).text);
     if (name[0] == '~' && (name[1] == '/' || !name[1])) {
         base = getenv("HOME");
         name++;
@@ -48,7 +46,16 @@ static osp_status add_folder(const char *path, const cJSON *json, offload_settin
     if (asprintf(&folder, "%s/%s", base, name) < 0)
         return FAIL_NO_MEMORY();
     tidy(folder);
-    offload->folders[offload->folder_count++] = folder;
+    *absolute = folder;
+    return OSP_OK;
+}
+
+static osp_status add_folder(const char *path, const cJSON *json, offload_settings *offload) {
+    if (value_is_one_of(json, WORDS("", "none")))
+        return FAIL(OSP_ERROR_INPUT, "%s is %s, but the device is nvme; name a folder on that disk",
+                    path, value_show(json).text);
+    TRY(absolute_path_read(path, json, &offload->folders[offload->folder_count]));
+    offload->folder_count++;
     return OSP_OK;
 }
 

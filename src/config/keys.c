@@ -17,6 +17,7 @@
 #define PAIR(into) .type = TYPE_PAIR, .slot = (into)
 #define RATES(into) .type = TYPE_RATES, .slot = (into)
 #define FOLDERS(into) .type = TYPE_FOLDERS, .slot = (into)
+#define TEXT(into) .type = TYPE_TEXT, .slot = (into)
 
 #define TRAINER .automatic = AUTO_TRAINER
 #define ENGINE .automatic = AUTO_ENGINE
@@ -196,12 +197,30 @@ const config_key config_keys[] = {
      ABOUT("See `aio.queue_depth`.")},
     {"aio.thread_count", INTEGER(SLOT_PARALLELISM, 1, 1024), TUNING},
 
-    {"wall_clock_breakdown", IGNORED},
+    {"overspill.trace_file", TEXT(SLOT_TRACE_FILE), TUNING,
+     ABOUT("Where to write a timeline for Perfetto: see [watching a run](watching.md).")},
+    {"wall_clock_breakdown", FLAG(SLOT_BREAKDOWN), TUNING, OR("false"),
+     ABOUT("Logs what each step's time went on. This and the rest need the Python package.")},
+    {"flops_profiler.enabled", FLAG(SLOT_PROFILER), TUNING, OR("false"),
+     ABOUT("Counts the floating-point operations of one step.")},
+    {"flops_profiler.profile_step", INTEGER(SLOT_PROFILE_STEP, 0, INT32_MAX), TUNING, OR("1"),
+     ABOUT("Which step, from 1.")},
+    {"flops_profiler.detailed", FLAG(SLOT_PROFILE_DETAILED), TUNING, OR("true"),
+     ABOUT("Lists the modules too.")},
+    {"flops_profiler.module_depth", INTEGER(SLOT_PROFILE_DEPTH, -1, INT32_MAX), TUNING, OR("-1"),
+     ABOUT("How deep to list them; -1 is all the way.")},
+    {"flops_profiler.output_file", TEXT(SLOT_PROFILE_FILE), TUNING,
+     ABOUT("By default, the log.")},
+    {"tensorboard.enabled", FLAG(SLOT_BOARD), TUNING, OR("false"),
+     ABOUT("Writes the loss, learning rate, gradient norm and times of each step.")},
+    {"tensorboard.output_path", TEXT(SLOT_BOARD_FOLDER), TUNING,
+     ABOUT("By default, the working folder.")},
+    {"tensorboard.job_name", TEXT(SLOT_BOARD_JOB), TUNING, OR("DeepSpeedJobName"),
+     ABOUT("The folder within that.")},
+
     {"memory_breakdown", IGNORED},
     {"dump_state", IGNORED},
-    {"flops_profiler", IGNORED, IF("enabled")},
     {"comms_logger", IGNORED, IF("enabled")},
-    {"tensorboard", IGNORED, IF("enabled")},
     {"wandb", IGNORED, IF("enabled")},
     {"comet", IGNORED, IF("enabled")},
     {"csv_monitor", IGNORED, IF("enabled")},
@@ -225,6 +244,8 @@ const config_key config_keys[] = {
     {"use_data_before_expert_parallelism", NEEDLESS},
     {"graph_harvesting", NEEDLESS},
     {"timers", NEEDLESS},
+    {"flops_profiler.top_modules", NEEDLESS},
+    {"flops_profiler.recompute_fwd_factor", NEEDLESS},
     {"optimizer.legacy_fusion", NEEDLESS},
     {PARAMS "fused", NEEDLESS},
     {PARAMS "foreach", NEEDLESS},

@@ -7,7 +7,7 @@
 
 typedef enum {
     KEY_HONOURED,
-    KEY_TUNING,   /* honoured, and affects only speed */
+    KEY_TUNING,   /* honoured, and affects only speed or reports */
     KEY_NEEDLESS, /* the engine has no use for it */
     KEY_IGNORED,  /* not built, and cannot change the result */
     KEY_REFUSED,  /* not built, and would change the result */
@@ -22,6 +22,7 @@ typedef enum {
     TYPE_PAIR,
     TYPE_RATES, /* a learning rate, or a list with one for each parameter group */
     TYPE_FOLDERS,
+    TYPE_TEXT,
 } key_type;
 
 /* Who decides what "auto" stands for. */
@@ -95,6 +96,18 @@ typedef enum {
     SLOT_THREADS,
     SLOT_IO,
     SLOT_STATE_FORMAT,
+
+    /* All but the first are for the Python package, which reads them from the tidied JSON. */
+    SLOT_TRACE_FILE,
+    SLOT_BREAKDOWN,
+    SLOT_PROFILER,
+    SLOT_PROFILE_STEP,
+    SLOT_PROFILE_DETAILED,
+    SLOT_PROFILE_DEPTH,
+    SLOT_PROFILE_FILE,
+    SLOT_BOARD,
+    SLOT_BOARD_FOLDER,
+    SLOT_BOARD_JOB,
     SLOT_COUNT,
 } key_slot;
 

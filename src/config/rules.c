@@ -222,5 +222,7 @@ osp_status rules_apply(config_draft *draft, osp_config *config) {
     TRY(settle_offload(draft, &weight_keys, training->stage, &config->swap.weights));
     TRY(settle_offload(draft, &state_keys, training->stage, &config->swap.optimizer));
     settle_resources(given, &config->swap);
-    return OSP_OK;
+    const setting *trace = &given[SLOT_TRACE_FILE];
+    bool traces = trace->key && trace->json->valuestring[0];
+    return traces ? absolute_path_read(trace->key->path, trace->json, &config->trace_file) : OSP_OK;
 }

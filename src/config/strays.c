@@ -112,6 +112,9 @@ static phrase honoured_names(const char *section) {
 
 static osp_status judge_stray(config_draft *draft, const char *section, const cJSON *member) {
     phrase path = phrase_path(section, member->string);
+    /* TRL writes bucket sizes as dotted names. */
+    if (key_find(path.text) && key_find(path.text)->use == KEY_NEEDLESS)
+        return OSP_OK;
     guess meant = guess_key(section, member);
     bool near = meant.path.text[0];
     bool strict = strstr(section, ".params") || strcmp(section, "overspill") == 0;

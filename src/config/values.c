@@ -139,6 +139,8 @@ static bool convert(const config_key *key, const cJSON *json, setting *result) {
         return to_rates(json, result);
     case TYPE_FOLDERS:
         return cJSON_IsString(json) || is_folder_list(json);
+    case TYPE_TEXT:
+        return cJSON_IsString(json);
     default: {
         double number = result->number = to_number(json, key->type == TYPE_SIZE);
         return number >= key->least && number <= key->most &&
@@ -166,6 +168,8 @@ phrase value_expectation(const config_key *key) {
         return phrase_format("a number, 0 or more, or a list with one for each parameter group");
     case TYPE_FOLDERS:
         return phrase_format("a folder or a list of folders");
+    case TYPE_TEXT:
+        return phrase_format("text");
     default: {
         phrase choices = {0};
         for (const char *const *word = key->words; *word; word++)
@@ -228,6 +232,7 @@ cJSON *value_tidy(const setting *given) {
     case TYPE_PAIR:
         return append_number(append_number(cJSON_CreateArray(), given->number), given->second);
     case TYPE_FOLDERS:
+    case TYPE_TEXT:
         return cJSON_Duplicate(given->json, true);
     default:
         if (!cJSON_IsArray(given->json))

@@ -150,9 +150,10 @@ osp_status fabric_open_nccl(team *ranks, device *gpu, double timeout_s, fabric *
         .gpu = gpu,
         .timeout_s = timeout_s,
     };
-    uint64_t missing = !load(self);
-    osp_status status = team_merge(ranks, &missing, 1);
-    if (status != OSP_OK || missing) {
+    bool loaded = load(self);
+    uint64_t missing_anywhere = !loaded;
+    osp_status status = team_merge(ranks, &missing_anywhere, 1);
+    if (status != OSP_OK || !loaded || missing_anywhere) {
         free(self);
         return status;
     }

@@ -1,5 +1,7 @@
 #include "src/ranks/team.h"
 
+#include "base/clock.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,18 +14,23 @@ osp_status transport_status(const char *failure) {
                 failure);
 }
 
-static osp_status control_status(team *self, const char *failure) {
+static osp_status control_status(team *self, const char *failure, double start_s) {
+    if (self->worker)
+        lanes_note_wait(self->worker, OSP_WAIT_RANKS, start_s);
     self->broken |= failure != NULL;
     return transport_status(failure);
 }
 
 osp_status team_broadcast(team *self, void *buffer, size_t bytes, int root) {
-    return control_status(self,
-                          self->control.broadcast(self->control.context, buffer, bytes, root));
+    double start_s = clock_seconds();
+    return control_status(self, self->control.broadcast(self->control.context, buffer, bytes, root),
+                          start_s);
 }
 
 osp_status team_all_gather(team *self, void *buffer, size_t bytes) {
-    return control_status(self, self->control.all_gather(self->control.context, buffer, bytes));
+    double start_s = clock_seconds();
+    return control_status(self, self->control.all_gather(self->control.context, buffer, bytes),
+                          start_s);
 }
 
 osp_status team_meet(team *self, const notice *mine) {

@@ -17,12 +17,13 @@ osp_status ranks_open(osp_engine *engine, const osp_communicator *world, osp_sta
     self->worker.store = &local->store;
     self->worker.site = local->lanes.site;
     self->worker.options = local->lanes.options;
-    self->worker.in_order = true;
+    self->worker.for_ranks = true;
     TRY(team_open(&self->team, world, &engine->rank_settings, local));
+    self->team.worker = &self->worker;
     TRY(error_restore(&own));
     local->sharers = self->team.sharers;
     self->requests = calloc((size_t)world->size, sizeof *self->requests);
-    self->piece = malloc(PIECE_ELEMENTS * sizeof(float));
+    self->piece = malloc(PIECE_ELEMENTS * dtype_bytes(OSP_FP32));
     if (!self->requests || !self->piece)
         return FAIL_NO_MEMORY();
     const rank_settings *settings = &engine->rank_settings;

@@ -2,6 +2,7 @@
  * Each rank posts what it wants, all apply one rule to the same notices, and so all serve it. */
 #include "src/ranks/ranks.h"
 
+#include "base/clock.h"
 #include "swap/ordering.h"
 
 #include <inttypes.h>
@@ -129,7 +130,10 @@ osp_status transfer_submit(osp_engine *engine, job *work,
     if (!self->team.one_thread)
         return lanes_submit(&self->worker, work, 0, 1, JOB_URGENT);
     TRY(order_set_gate(engine->pager.device, &work->gate));
-    return run(&(lane){.gate = work->gate}, context, 0);
+    double start_s = clock_seconds();
+    osp_status status = run(&(lane){.gate = work->gate}, context, 0);
+    lanes_note_wait(&self->worker, OSP_WAIT_RANKS, start_s);
+    return status;
 }
 
 static bool count_sent(ranks *self, group_kind group, size_t bytes) {

@@ -50,6 +50,7 @@ typedef struct {
     sharers sharers;
     bool devices_shared; /* on any rank */
     notice *notices;     /* of the latest meeting, by rank */
+    lanes *worker;       /* which counts the waits; NULL while the team opens */
     bool broken;         /* no more meetings: all ranks know of a failure, or cannot be reached */
 } team;
 

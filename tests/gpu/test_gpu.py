@@ -110,5 +110,5 @@ def test_three_billion_parameters_train_in_8_gib():
     tokens = torch.randint(against_fsdp.VOCABULARY, (1, 256), device=engine.device)
     losses = [against_fsdp.train_step(engine, engine.optimizer, tokens) for _ in range(4)]
     print(losses, engine.stats())
-    engine.destroy()
+    engine.close()
     assert losses[-1] < losses[0]

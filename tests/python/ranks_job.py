@@ -149,7 +149,7 @@ def train(case, swap):
     engine.wait()
     result = {"stats": engine.stats(), "skipped": engine.skipped_steps}
     masters = [safe_get_full_fp32_param(p).cpu().flatten() for p in engine.parameters()]
-    engine.destroy()
+    engine.close()
     return result | {"masters": torch.cat(masters)}
 
 

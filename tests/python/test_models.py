@@ -356,7 +356,15 @@ def through_a_vector(model):
 
 
 PATTERNS = [several_forwards, several_backwards, gradient_penalty, gradients_assigned, autocast]
-PATTERNS += [clipped, clipped_together, edited, reloaded, hooked, swapped_for_an_average, through_a_vector]
+PATTERNS += [
+    clipped,
+    clipped_together,
+    edited,
+    reloaded,
+    hooked,
+    swapped_for_an_average,
+    through_a_vector,
+]
 
 
 @pytest.mark.parametrize("work", PATTERNS)

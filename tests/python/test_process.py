@@ -170,7 +170,7 @@ def test_destroy_frees_everything_at_once(swap):
     descriptors = open_files("")
     engine = start(mlp(), config_for(swap))
     train(engine)
-    engine.destroy()
+    engine.close()
     assert open_files("") == descriptors
     with pytest.raises(RuntimeError, match="destroyed"):
         train(engine)

@@ -212,7 +212,7 @@ static osp_status train_around_blobs(caller *self, int rank) {
 }
 
 Test(activations, are_each_rank_s_own, .timeout = 120) {
-    rank_job plain = {.shape = {.size = 3}, .given = on_disk((setup){0})};
+    rank_job plain = {.shape = {.size = 3}, .given = on_disk((setup){.accumulation = 0})};
     rank_job paged = plain;
     paged.given.pages_activations = true;
     paged.given.host_bytes += 128 * KIB;

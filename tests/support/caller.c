@@ -390,15 +390,15 @@ uint64_t digest_of_job(const setup *given) {
 }
 
 uint64_t least_budget(setup given, osp_tier tier) {
-    static const char phrase[] = "needs at least ", prefixes[] = "BKMG";
+    static const char lead_in[] = "needs at least ", prefixes[] = "BKMG";
     given.host_bytes = 1;
     given.device_bytes = tier == OSP_TIER_DEVICE ? 1 : given.device_bytes;
     caller refused;
     EXPECT_OK(caller_open(&refused, &given));
-    EXPECT_ERROR(osp_commit(refused.engine), OSP_ERROR_BUDGET, phrase);
+    EXPECT_ERROR(osp_commit(refused.engine), OSP_ERROR_BUDGET, lead_in);
     bool needed = strstr(osp_last_error(), budget_name(tier));
     char *suffix;
-    double size = strtod(strstr(osp_last_error(), phrase) + strlen(phrase), &suffix);
+    double size = strtod(strstr(osp_last_error(), lead_in) + strlen(lead_in), &suffix);
     size = ldexp(size, 10 * (int)(strcspn(prefixes, (char[]){*suffix, 0}) % strlen(prefixes)));
     caller_close(&refused);
     return needed ? (uint64_t)ceil(size) : 1;
