@@ -79,3 +79,6 @@ subdir('cli')
 if get_option('tests')
   subdir('tests')
 endif
+if get_option('tests') or get_option('fuzz')
+  subdir('tests/fuzz')
+endif

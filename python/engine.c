@@ -29,7 +29,7 @@ static void free_handle(PyObject *capsule) {
 int to_handle(PyObject *capsule, void *result) {
     handle *self = *(handle **)result = PyCapsule_GetPointer(capsule, "osp_engine");
     if (self && !self->engine)
-        PyErr_SetString(PyExc_RuntimeError, "this Overspill engine has been destroyed");
+        PyErr_SetString(PyExc_RuntimeError, "this Overspill engine has been closed");
     return self && self->engine;
 }
 
@@ -75,7 +75,7 @@ FUNCTION(close) {
     if (!self)
         return NULL;
     if (self->calls > 0)
-        return PyErr_Format(PyExc_RuntimeError, "the engine is in use, so it cannot be destroyed");
+        return PyErr_Format(PyExc_RuntimeError, "the engine is in use, so it cannot be closed");
     close_engine(self);
     Py_RETURN_NONE;
 }

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from . import _core
 from ._config import DTYPE_CODES, Config
@@ -162,7 +163,9 @@ def adopt(model: nn.Module, groups: dict[Tensor, int], config: Config) -> Store:
     store.drop_abandoned()
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(store.device))
+            # Buffers keep their dtype, but batch norm's kernels want one for weights and statistics.
+            follows = isinstance(module, _NormBase) and module.affine and buffer.is_floating_point()
+            setattr(module, name, buffer.to(store.device, module.weight.dtype if follows else None))  # type: ignore[arg-type]
     if config.ranks > 1:
         _join_ranks(model, store)
     return store

@@ -54,6 +54,19 @@ def copy_state(module: torch.nn.Module, skip_frozen: bool, folder: str | None) -
     return _copy_tensors(state, Tensor, folder)
 
 
+def adapter_state(model: Any) -> dict[str, Any]:
+    """A peft model's `state_dict` without its frozen base, but with what else peft may save:
+    frozen adapters, and embeddings, which may have been resized."""
+    getters = (getattr(model, f"get_{side}_embeddings", None) for side in ("input", "output"))
+    kept = {p for get in getters if get and get() is not None for p in get().parameters()}
+    unwanted = {
+        name
+        for name, p in model.named_parameters(remove_duplicate=False)
+        if not (p.requires_grad or p in kept or model.peft_config.keys() & name.split("."))
+    }
+    return {name: value for name, value in model.state_dict().items() if name not in unwanted}
+
+
 def consolidated_state_dict(
     engine: Engine, exclude_frozen_parameters: bool = False
 ) -> dict[str, Any] | None:
@@ -64,6 +77,8 @@ def consolidated_state_dict(
     try:
         if engine.global_rank != 0:
             return None
+        if exclude_frozen_parameters and hasattr(engine.module, "peft_config"):
+            return whole_state(adapter_state(engine.module))
         return copy_state(engine.module, exclude_frozen_parameters, engine._store.swap_folder())
     finally:
         engine._store.sync()

@@ -3,6 +3,7 @@
 #include "src/config/draft.h"
 
 #include "base/error.h"
+#include "base/text.h"
 
 #include <limits.h>
 #include <stdio.h>
@@ -42,8 +43,8 @@ osp_status absolute_path_read(const char *path, const cJSON *json, char **absolu
                     path, value_show(json).text);
     if (strlen(base) + 1 + strlen(name) >= PATH_MAX)
         return FAIL(OSP_ERROR_INPUT, "%s is longer than %d bytes", path, PATH_MAX);
-    char *folder;
-    if (asprintf(&folder, "%s/%s", base, name) < 0)
+    char *folder = text_format("%s/%s", base, name);
+    if (!folder)
         return FAIL_NO_MEMORY();
     tidy(folder);
     *absolute = folder;

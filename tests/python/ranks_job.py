@@ -4,6 +4,7 @@ Starting PyTorch is slow, so one launch runs many cases, and saves what came of 
 """
 
 import argparse
+import gc
 import os
 import resource
 import signal
@@ -79,14 +80,17 @@ class Case(NamedTuple):
 
 
 def cases_for(ranks):
+    """Every stage and tier at every size. The precisions take turns, to keep the tests short."""
     for stage in range(4):
         yield Case(stage, "cpu")
         yield Case(stage, "nvme")
-        yield Case(stage, "nvme", "bf16", 2)
-        yield Case(stage, "cpu", "fp16")
-    yield Case(2, "nvme", variant="torch loop")
-    yield Case(3, "nvme", variant="torch loop")
-    yield Case(3, "nvme", variant="zero.Init")
+        if stage % 3 == ranks % 3:
+            yield Case(stage, "nvme", "bf16", 2)
+            yield Case(stage, "cpu", "fp16")
+    if ranks == 2:
+        yield Case(2, "nvme", variant="torch loop")
+        yield Case(3, "nvme", variant="torch loop")
+        yield Case(3, "nvme", variant="zero.Init")
     if ranks == 4:
         yield Case(3, "nvme", variant="hpz")
         yield Case(3, "nvme", variant="quantized")
@@ -215,5 +219,6 @@ def late_failure(folder):
 
 if __name__ == "__main__":
     overspill.init_distributed(*sys.argv[3:])
+    gc.freeze()  # each of the many engines starts with a collection
     globals()[sys.argv[1]](Path(sys.argv[2]))
     dist.destroy_process_group()

@@ -164,11 +164,11 @@ def test_step_with_compact_state(folder: Path) -> None:
     ("dtype", "read", "written"), [("bf16", 14, 12), ("fp16", 16, 14), ("fp32", 16, 12)]
 )
 def test_adam_from_ram(dtype: str, read: int, written: int) -> None:
-    report = bench("adam", "--params", "1e6", "--dtype", dtype, "--threads", 2)
+    report = bench("adam", "--params", 2**20, "--dtype", dtype, "--threads", 2)
     ram = report["ram"]
     assert "disk" not in report
-    assert (ram["read_bytes"], ram["written_bytes"]) == (read * 10**6, written * 10**6)
-    assert ram["bytes_per_second"] == pytest.approx((read + written) * 10**6 / ram["seconds"])
+    assert (ram["read_bytes"], ram["written_bytes"]) == (read * 2**20, written * 2**20)
+    assert ram["bytes_per_second"] == pytest.approx((read + written) * 2**20 / ram["seconds"])
     assert ram["limit_bytes_per_second"] > 0
 
 

@@ -15,8 +15,6 @@ from safetensors.torch import load_file
 
 SCENARIOS = ["full", "experts", "stage2", "lora", "dora", "sft", "dpo", "loop"]
 
-pytestmark = pytest.mark.xdist_group("hugging_face")
-
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["1 rank", "2 ranks"])
 def runs(request):

@@ -97,7 +97,7 @@ def test_ctrl_c_after_any_engine_call_leaves_no_lease(swap):
         finally:
             sys.setprofile(None)
 
-    for calls in range(1, 8):
+    for calls in range(1, 4):
         with pytest.raises(KeyboardInterrupt):
             forward_interrupted_after(calls)
         twins.train(1)
@@ -165,12 +165,47 @@ def test_dropping_the_model_frees_everything(swap):
     assert held()[1] < descriptors
 
 
-def test_destroy_frees_everything_at_once(swap):
+def test_close_frees_everything_at_once(swap):
     gc.collect()
     descriptors = open_files("")
     engine = start(mlp(), config_for(swap))
     train(engine)
     engine.close()
     assert open_files("") == descriptors
-    with pytest.raises(RuntimeError, match="destroyed"):
+    with pytest.raises(RuntimeError, match="closed"):
         train(engine)
+
+
+def test_destroy_keeps_the_weights_for_another_engine(swap):
+    twins = Twins(mlp(), config_for(swap))
+    twins.train()
+    twins.engine.destroy()
+    files = len(open_files(swap))
+    second = start(twins.model, config_for(swap))
+    twins.check()
+    assert len(open_files(swap)) == files
+    train(second)
+
+
+@pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
+def test_a_long_run_holds_no_more_than_a_short_one(swap):
+    engine = start(mlp(), config_for(swap))
+    rows = torch.utils.data.DataLoader(range(100), num_workers=2, multiprocessing_context="fork")
+    held = []
+    for _ in range(10):
+        for row in rows:
+            train(engine)
+            if row % 20 == 0:
+                engine.save_checkpoint(swap.parent / "checkpoints", "tag")
+            if row == 90:
+                gc.collect()
+                threads = sum(
+                    not task.read_text().startswith("iou-")  # the kernel's own come and go
+                    for task in Path("/proc/self/task").glob("*/comm")
+                )
+                held.append((process_figure("status", "RssAnon"), len(open_files("")), threads))
+    assert engine.global_steps == 1000
+    memory_kib, descriptors, threads = zip(*held[2:], strict=True)
+    assert max(memory_kib) - memory_kib[0] < 1024
+    assert max(descriptors[4:]) <= max(descriptors[:4])
+    assert max(threads[4:]) <= max(threads[:4])

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from overspill import utils
 from overspill.zero import GatheredParameters
-from ranks_support import CPU_ONLY, LIMIT_S, launcher_command
 from support import assert_same, config_for, loss_of, mlp, start
 
 
@@ -57,6 +56,8 @@ def run_rank(swap):
 
 
 def test_edits_and_shards_on_two_ranks(swap):
+    from ranks_support import CPU_ONLY, LIMIT_S, launcher_command  # not on the ranks' own path
+
     command = [*launcher_command("torchrun", 2), __file__, swap]
     subprocess.run(command, env=os.environ | CPU_ONLY, check=True, timeout=LIMIT_S)
 

@@ -1,13 +1,13 @@
-test_sources += []
 test_sources += files(
-  'config_test.c',
   'test_activations.c',
   'test_budgets.c',
   'test_call_order.c',
   'test_calls.c',
   'test_compact_state.c',
+  'test_config.c',
   'test_faults.c',
   'test_placement.c',
+  'test_properties.c',
   'test_reference.c',
   'test_trace.c',
 )

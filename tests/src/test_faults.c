@@ -1,7 +1,7 @@
 /* Failures, interruptions, and work that is abandoned. */
 #include "tests/support/caller.h"
+#include "tests/support/scratch.h"
 
-#include <dirent.h>
 #include <inttypes.h>
 #include <stdatomic.h>
 #include <unistd.h>
@@ -10,16 +10,6 @@ static caller loop;
 
 static const tensor_spec TINY[] = {
     {OSP_BF16, GRAIN_ELEMENTS + 1, {0}}, {OSP_FP16, 9000, {0}}, {OSP_FP32, 3, {0}}};
-
-static int open_files(void) {
-    DIR *folder = opendir("/proc/self/fd");
-    int count = 0;
-    while (folder && readdir(folder))
-        count++;
-    if (folder)
-        closedir(folder);
-    return count;
-}
 
 /* Runs a job that may meet a fault. Returns whether it did, which must be so if `*count` reached
  * `fault_at`. */

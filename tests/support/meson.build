@@ -3,4 +3,12 @@ scratch_root = configuration_data()
 scratch_root.set_quoted('SCRATCH_ROOT', meson.current_build_dir())
 configure_file(output: 'scratch_root.h', configuration: scratch_root)
 
-test_sources += files('async_device.c', 'caller.c', 'faulty_io.c', 'sanitizers.c', 'scratch.c', 'test_async_device.c', 'thread_ranks.c')
+test_sources += files('async_device.c', 'caller.c', 'faulty_io.c', 'refusals.c', 'sanitizers.c', 'scratch.c', 'test_async_device.c', 'thread_ranks.c')
+
+refusable = []
+foreach call : [
+  'malloc', 'calloc', 'realloc', 'aligned_alloc', 'strdup', 'vasprintf', 'mmap64', 'pthread_create',
+  'open64', 'pread64', 'pwrite64', 'fallocate64', 'ftruncate64', 'fsync', 'mkdir', 'rename',
+]
+  refusable += '-Wl,--wrap=' + call
+endforeach

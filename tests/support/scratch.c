@@ -3,6 +3,7 @@
 #include "tests/support/scratch_root.h"
 
 #include <criterion/criterion.h>
+#include <dirent.h>
 #include <errno.h>
 #include <ftw.h>
 #include <stdio.h>
@@ -31,4 +32,14 @@ const char *scratch_folder(void) {
         atexit(remove_folder);
     }
     return folder;
+}
+
+int open_files(void) {
+    DIR *listing = opendir("/proc/self/fd");
+    int count = 0;
+    while (listing && readdir(listing))
+        count++;
+    if (listing)
+        closedir(listing);
+    return count;
 }

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from .._distributed import init_distributed, rank, world_size
-from .._export import whole_state
+from .._export import adapter_state, whole_state
 from .._gathered import GatheredTensor
 from .._paged import PagedTensor
 from .._spill import SpillCopies
@@ -33,7 +33,7 @@ def _adapt_state(module: ModuleType) -> None:
     module.PartialState._prepare_backend = choose_with_ranks
 
 
-def _streaming(save: Callable[..., Any], trained_only: bool) -> Callable[..., Any]:
+def _streaming(save: Callable[..., Any], adapted: bool) -> Callable[..., Any]:
     """`save_pretrained` wants the whole model in memory, so give it memory that is on disk."""
 
     @functools.wraps(save)
@@ -42,16 +42,18 @@ def _streaming(save: Callable[..., Any], trained_only: bool) -> Callable[..., An
         if not paged:
             return save(model, *args, **kwargs)
         store = paged[0]._source.slot.store
+        state = kwargs.get("state_dict")
+        if state is None:
+            # Accelerate gives rank 0 the whole state, and the others None.
+            if "state_dict" in kwargs and rank() > 0:
+                return None
+            state = adapter_state(model) if adapted else model.state_dict()
         # Inside GatheredParameters one rank may be saving alone.
-        together = kwargs.get("state_dict") is None and not any(
-            isinstance(p, GatheredTensor) for p in paged
-        )
+        gathered = any(isinstance(p, GatheredTensor) for p in paged)
+        together = not gathered and any(isinstance(v, PagedTensor) for v in state.values())
         try:
             if together and rank() > 0:
                 return None
-            state = kwargs.get("state_dict")
-            if state is None:
-                state = _adapter_state(model) if trained_only else model.state_dict()
             kwargs["state_dict"] = whole_state(state)
             with SpillCopies(store.swap_folder()):
                 return save(model, *args, **kwargs)
@@ -62,27 +64,14 @@ def _streaming(save: Callable[..., Any], trained_only: bool) -> Callable[..., An
     return save_paged
 
 
-def _adapter_state(model: Any) -> dict[str, Any]:
-    """Leaves out the frozen layers that adapters wrap. peft may want anything else, such as
-    embeddings that were resized."""
-    wrapped = (m.base_layer for m in model.modules() if hasattr(m, "base_layer"))
-    embeddings = model.get_input_embeddings(), model.get_output_embeddings()
-    kept = {p for module in embeddings if module is not None for p in module.parameters()}
-    frozen = {
-        p for layer in wrapped for p in layer.parameters() if p.dim() > 1 and not p.requires_grad
-    }
-    unwanted = {name for name, p in model.named_parameters() if p in frozen - kept}
-    return {name: value for name, value in model.state_dict().items() if name not in unwanted}
-
-
 def _adapt_models(module: ModuleType) -> None:
     model = module.PreTrainedModel
-    model.save_pretrained = _streaming(model.save_pretrained, trained_only=False)
+    model.save_pretrained = _streaming(model.save_pretrained, adapted=False)
 
 
 def _adapt_peft(module: ModuleType) -> None:
     model = module.PeftModel
-    model.save_pretrained = _streaming(model.save_pretrained, trained_only=True)
+    model.save_pretrained = _streaming(model.save_pretrained, adapted=True)
 
 
 ADAPTERS: dict[str, Callable[[ModuleType], None]] = {
