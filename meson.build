@@ -2,6 +2,7 @@ project(
   'overspill',
   'c',
   version: '0.1.0',
+  license: 'Apache-2.0',
   meson_version: '>=1.3',
   default_options: ['c_std=c17', 'warning_level=2', 'buildtype=debugoptimized'],
 )
@@ -16,6 +17,21 @@ add_project_arguments(
   '-Wmissing-prototypes',
   language: 'c',
 )
+
+# All at once, and by the names that a package manager knows.
+missing = []
+foreach package, header : {
+  'libcjson-dev': 'cjson/cJSON.h',
+  'liburing-dev': 'liburing.h',
+  'libnuma-dev': 'numa.h',
+  'libxxhash-dev': 'xxhash.h',
+} + (get_option('python') ? {'libdlpack-dev': 'dlpack/dlpack.h'} : {})
+  missing += cc.has_header(header) ? [] : package
+endforeach
+missing += find_program('pkg-config', 'pkgconf', required: false).found() ? [] : 'pkg-config'
+if missing.length() > 0
+  error('system packages are missing. On Debian or Ubuntu: sudo apt-get install', ' '.join(missing))
+endif
 
 includes = include_directories('.', 'include')
 cjson = dependency('libcjson')
@@ -60,6 +76,10 @@ else
     install: true,
   )
   install_headers('include/overspill/overspill.h', subdir: 'overspill')
+  import('pkgconfig').generate(
+    shared,
+    description: 'Train models larger than GPU memory by paging to RAM and NVMe',
+  )
 endif
 
 mpi = dependency('mpi', language: 'c', required: get_option('mpi'))
@@ -78,6 +98,13 @@ subdir('bench')
 subdir('cli')
 if get_option('tests')
   subdir('tests')
+  executable(
+    'train_bytes',
+    'examples/train_bytes.c',
+    include_directories: includes,
+    link_with: shared,
+    dependencies: [dependency('openblas').as_system(), cc.find_library('m')],
+  )
 endif
 if get_option('tests') or get_option('fuzz')
   subdir('tests/fuzz')

@@ -118,3 +118,10 @@ file_place volume_locate(const volume *self, uint64_t offset) {
         .name = file->name,
     };
 }
+
+bool volume_is_direct(const volume *self) {
+    for (size_t i = 0; i < self->count; i++)
+        if (!(fcntl(self->files[i].fd, F_GETFL) & O_DIRECT))
+            return false;
+    return true;
+}

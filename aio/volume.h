@@ -17,3 +17,6 @@ void volume_close(volume *self);
 osp_status volume_reserve(volume *self, uint64_t size_bytes);
 
 file_place volume_locate(const volume *self, uint64_t offset);
+
+/* Whether all its files bypass the page cache. */
+bool volume_is_direct(const volume *self);

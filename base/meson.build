@@ -1,1 +1,1 @@
-sources += files('error.c', 'log.c', 'size.c', 'text.c', 'timeline.c')
+sources += files('crew.c', 'error.c', 'log.c', 'size.c', 'text.c', 'timeline.c')

@@ -18,6 +18,14 @@ uint64_t argument_count(struct argp_state *state, const char *option, const char
     return (uint64_t)count;
 }
 
+double argument_positive(struct argp_state *state, const char *option, const char *text) {
+    char *end;
+    double number = strtod(text, &end);
+    if (*end || !(number > 0 && isfinite(number)))
+        argp_error(state, "%s takes a number above 0, not '%s'", option, text);
+    return number;
+}
+
 /* Asks the config reader, so that a size means the same in both places. 0 if it is refused. */
 static uint64_t read_size(const char *text) {
     cJSON *json = cJSON_CreateObject();

@@ -8,6 +8,9 @@
 uint64_t argument_count(struct argp_state *state, const char *option, const char *text,
                         uint64_t most);
 
+/* A finite number above 0. */
+double argument_positive(struct argp_state *state, const char *option, const char *text);
+
 /* Bytes, or a size such as 512MiB. */
 uint64_t argument_size(struct argp_state *state, const char *option, const char *text);
 

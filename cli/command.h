@@ -20,7 +20,7 @@ struct command {
     const command *const *subcommands; /* ends with NULL */
 };
 
-extern const command plan_command, checkpoint_command;
+extern const command plan_command, info_command, checkpoint_command;
 extern const command bench_io_command, bench_copy_command, bench_adam_command, bench_step_command;
 
 /* Runs the command that the arguments name, and returns the exit status. */

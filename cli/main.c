@@ -14,7 +14,8 @@ static const command overspill = {
     .name = "overspill",
     .summary = "Train models larger than memory by paging them to RAM and NVMe"
                "\vThe exit status is 0 on success, 2 for bad input and 1 for a failure.",
-    .subcommands = (const command *const[]){&plan_command, &bench, &checkpoint_command, NULL},
+    .subcommands =
+        (const command *const[]){&plan_command, &info_command, &bench, &checkpoint_command, NULL},
 };
 
 static void print_warning(void *context, osp_log_level level, const char *line) {

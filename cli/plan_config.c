@@ -40,9 +40,8 @@ static osp_status report_batch(report *out, const osp_config *config) {
         report_word(out, "batch", "batch", TRAINERS);
         return OSP_OK;
     }
-    int64_t each = config->training.micro_batch_size * config->training.accumulation_steps;
-    bool fixes_ranks = each > 0 && config->total_batch_size > 0;
-    int ranks = fixes_ranks ? (int)(config->total_batch_size / each) : 1;
+    bool fixes_ranks = config_implied_ranks(config) > 0;
+    int ranks = fixes_ranks ? config_implied_ranks(config) : 1;
     osp_training training;
     TRY(osp_config_training(config, ranks, &training));
     report_word(out, "batch", "batch",
@@ -126,7 +125,7 @@ static void report_key(report *out, const char *path, const cJSON *value) {
     cJSON_free(text);
 }
 
-static void report_keys(report *out, const osp_config *config) {
+void plan_report_config_keys(report *out, const osp_config *config) {
     report_section(out, "keys", "Keys honoured");
     for (const config_key *key = config_keys; key->path; key++) {
         const cJSON *json = key->slot ? json_find(config->tree, key->path) : NULL;
@@ -151,6 +150,5 @@ osp_status plan_report_config(report *out, const osp_config *config) {
     report_setting(out, config, "gradient_clipping", "gradient clipping (0 is off)",
                    config->training.gradient_clipping);
     report_placement(out, config);
-    report_keys(out, config);
     return OSP_OK;
 }

@@ -1,5 +1,7 @@
 python = import('python').find_installation(pure: false)
-cc.has_header('dlpack/dlpack.h', required: true)
+if not cc.has_header('Python.h', dependencies: python.dependency(required: false))
+  error('Python\'s headers are missing. On Debian or Ubuntu: sudo apt-get install python3-dev')
+endif
 
 python.extension_module(
   '_core',

@@ -1,6 +1,7 @@
 /* Adam on the caller's own arrays, outside any engine. */
 #include "src/config.h"
 
+#include "base/crew.h"
 #include "base/error.h"
 #include "kernels/kernels.h"
 
@@ -8,7 +9,6 @@
 #include <pthread.h>
 
 enum {
-    MAX_THREADS = 256,
     /* Taken at a time, so that the threads end together however the sizes are spread. */
     SHARE_ELEMENTS = 8 * GRAIN_ELEMENTS,
     /* Less work than this is done before a new thread would have started. */
@@ -76,18 +76,12 @@ static void *work(void *argument) {
     return NULL;
 }
 
-/* Threads inherit the default floating-point modes. If one is refused, the rest do its share. */
+/* Threads inherit the default floating-point modes. */
 static void run(adam_job *job, size_t threads) {
     fenv_t callers;
     fegetenv(&callers);
     fesetenv(FE_DFL_ENV);
-    pthread_t helpers[MAX_THREADS];
-    size_t started = 0;
-    while (started + 1 < threads && pthread_create(&helpers[started], NULL, work, job) == 0)
-        started++;
-    work(job);
-    while (started > 0)
-        pthread_join(helpers[--started], NULL);
+    crew_run(work, job, threads);
     fesetenv(&callers);
 }
 
@@ -115,6 +109,6 @@ osp_status osp_adam_update(const osp_adam_tensor *tensors, size_t count, const o
         elements += tensors[i].elements;
     }
     adam_job job = {tensors, count, groups, kernels_find(NULL), .lock = PTHREAD_MUTEX_INITIALIZER};
-    run(&job, size_min(size_min(threads, MAX_THREADS), elements / THREAD_ELEMENTS));
+    run(&job, size_min(threads, elements / THREAD_ELEMENTS));
     return OSP_OK;
 }

@@ -36,3 +36,9 @@ osp_status adam_check_groups(const osp_adam *groups, size_t count);
 
 /* Refuses a list of unfilled keys, unless it is empty. */
 osp_status unfilled_refuse(const phrase *unfilled);
+
+/* The count of ranks that the batch sizes leave, or 0 if they leave it open. */
+static inline int config_implied_ranks(const osp_config *config) {
+    int64_t each = config->training.micro_batch_size * config->training.accumulation_steps;
+    return each > 0 ? (int)(config->total_batch_size / each) : 0;
+}

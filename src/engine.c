@@ -62,13 +62,8 @@ static osp_status take_training_settings(osp_engine *engine, const osp_config *c
     return config->trace_file && !engine->timeline_path ? FAIL_NO_MEMORY() : OSP_OK;
 }
 
-/* Below stage 3 every rank holds whole weights on its device. A shard's own copy is then only half
- * of its master, so it goes where the optimizer's state goes. */
 static swap_settings storage_for(const osp_engine *engine, const osp_config *config) {
-    swap_settings storage = config->swap;
-    if (engine->rank_count > 1 && config->training.stage < 3)
-        storage.weights = storage.optimizer;
-    return storage;
+    return shard_storage(&config->swap, config->training.stage, (uint64_t)engine->rank_count);
 }
 
 static osp_status open_parts(osp_engine *engine, const osp_config *config,
@@ -167,6 +162,11 @@ static void log_placement(const osp_engine *engine) {
                  names[tier], SIZE_TEXT(usage->held_bytes), SIZE_TEXT(usage->weight_bytes),
                  SIZE_TEXT(usage->gradient_bytes), SIZE_TEXT(usage->state_bytes));
     }
+    const forecast *expected = &engine->pager.expected;
+    if (expected->tiers[OSP_TIER_DISK].held_bytes > 0)
+        log_line(OSP_LOG_INFO, "a step will move about %s on disk, of which it writes %s",
+                 SIZE_TEXT(expected->disk_bytes[PHASE_UPDATE] + expected->disk_bytes[PHASE_REST]),
+                 SIZE_TEXT(expected->disk_written_bytes));
 }
 
 /* The lanes must be idle, as they are before the commit. */
@@ -192,7 +192,8 @@ static osp_status commit(osp_engine *engine) {
     } else {
         plan_machine machine;
         TRY(pager_survey(&engine->pager, &machine));
-        TRY(pager_commit(&engine->pager, &machine, engine->training.accumulation_steps > 1));
+        uint64_t passes = (uint64_t)engine->training.accumulation_steps;
+        TRY(pager_commit(&engine->pager, &machine, passes, passes > 1));
     }
     log_placement(engine);
     return OSP_OK;

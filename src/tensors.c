@@ -40,7 +40,7 @@ static osp_status describe_next(osp_engine *engine, const int64_t *shape, size_t
     }
     parameter *whole = &engine->parameters[id];
     uint64_t position = engine->ranks ? (uint64_t)engine->ranks->team.position : 0;
-    uint64_t stride = whole_blocks(divide_up(elements, (uint64_t)engine->rank_count));
+    uint64_t stride = shard_stride_of(elements, (uint64_t)engine->rank_count);
     free(whole->shape);
     *whole = (parameter){
         .shape = calloc(dimensions + 1, sizeof *shape),

@@ -1,10 +1,13 @@
 #include "swap/host_memory.h"
 
+#include "base/crew.h"
 #include "base/error.h"
 #include "base/size.h"
 
 #include <errno.h>
 #include <numaif.h>
+#include <sched.h>
+#include <stdatomic.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -22,6 +25,32 @@ static void prefer_node(void *memory, size_t bytes, int node) {
         return;
     mask[node / 64] = 1UL << node % 64;
     mbind(memory, bytes, MPOL_PREFERRED, mask, 8 * sizeof mask + 1, 0);
+}
+
+typedef struct {
+    volatile char *memory;
+    size_t bytes;
+    atomic_size_t taken_bytes;
+} fresh_pages;
+
+static void *touch(void *context) {
+    fresh_pages *self = context;
+    size_t page = host_page_bytes();
+    for (size_t first;
+         (first = atomic_fetch_add(&self->taken_bytes, HUGE_PAGE_BYTES)) < self->bytes;)
+        for (size_t at = first; at < size_min(first + HUGE_PAGE_BYTES, self->bytes); at += page)
+            self->memory[at] = 0;
+    return NULL;
+}
+
+/* The kernel clears each page on the thread that first touches it, which is most of a start-up. */
+static void populate(char *memory, size_t bytes) {
+    cpu_set_t cpus = {0};
+    size_t threads = bytes / (2 * HUGE_PAGE_BYTES);
+    if (threads > 1)
+        sched_getaffinity(0, sizeof cpus, &cpus);
+    crew_run(touch, &(fresh_pages){.memory = memory, .bytes = bytes},
+             size_min(threads, (size_t)CPU_COUNT(&cpus)));
 }
 
 osp_status host_map(size_t bytes, int numa_node, void **memory) {
@@ -49,8 +78,7 @@ osp_status host_map(size_t bytes, int numa_node, void **memory) {
         munmap(start, bytes);
         return OSP_ERROR_MEMORY;
     }
-    for (size_t offset = 0; offset < bytes; offset += page)
-        ((volatile char *)start)[offset] = 0;
+    populate(start, bytes);
     *memory = start;
     return OSP_OK;
 }

@@ -58,9 +58,8 @@ static uint64_t cgroup_room(const cgroup_version *version, const char *group) {
     return room;
 }
 
-uint64_t machine_available_bytes(void) {
-    uint64_t free_kib = (uint64_t)sysconf(_SC_AVPHYS_PAGES) * (uint64_t)getpagesize() / KIB;
-    uint64_t available = read_number("/proc", "meminfo", "MemAvailable:", free_kib) * KIB;
+uint64_t machine_cgroup_bytes(void) {
+    uint64_t available = UINT64_MAX;
     FILE *groups = fopen("/proc/self/cgroup", "re");
     if (!groups)
         return available;
@@ -77,6 +76,12 @@ uint64_t machine_available_bytes(void) {
     }
     fclose(groups);
     return available;
+}
+
+uint64_t machine_available_bytes(void) {
+    uint64_t free_kib = (uint64_t)sysconf(_SC_AVPHYS_PAGES) * (uint64_t)getpagesize() / KIB;
+    return size_min(read_number("/proc", "meminfo", "MemAvailable:", free_kib) * KIB,
+                    machine_cgroup_bytes());
 }
 
 machine_identity machine_identify(void) {

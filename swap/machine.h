@@ -4,6 +4,9 @@
 #include <sched.h>
 #include <stdint.h>
 
+/* What this process's cgroups leave; close to UINT64_MAX if they set no limit. */
+uint64_t machine_cgroup_bytes(void);
+
 /* RAM that can be taken now without swapping or passing a cgroup's limit. */
 uint64_t machine_available_bytes(void);
 

@@ -4,6 +4,7 @@ sources += files(
   'device_host.c',
   'disk.c',
   'fetch.c',
+  'forecast.c',
   'gradient.c',
   'host_memory.c',
   'lanes.c',

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "swap/blobs.h"
+#include "swap/forecast.h"
 #include "swap/outbox.h"
 #include "swap/window.h"
 
@@ -24,6 +25,7 @@ typedef struct {
 
     /* Set by pager_commit. */
     bool committed, sums;
+    forecast expected;
     uint64_t bookkeeping_bytes;
     window window;
     outbox outbox;
@@ -53,8 +55,8 @@ osp_status pager_drop(pager *self, tensor *t);
 /* This rank's share of the machine, with what it holds already counted as available. */
 osp_status pager_survey(pager *self, plan_machine *machine);
 
-/* `sums` says that gradients will be accumulated. */
-osp_status pager_commit(pager *self, const plan_machine *machine, bool sums);
+/* A step has `passes` micro-batches, and `sums` says that their gradients are added up here. */
+osp_status pager_commit(pager *self, const plan_machine *machine, uint64_t passes, bool sums);
 
 /* Give a tensor what the plan has not, in the lowest tier allowed. */
 osp_status provide_weights(pager *self, tensor *t);

@@ -169,7 +169,7 @@ static osp_status carry_out(pager *self, const plan_tensor *homes, const plan *m
     return create_buffers(self, made);
 }
 
-osp_status pager_commit(pager *self, const plan_machine *machine, bool sums) {
+osp_status pager_commit(pager *self, const plan_machine *machine, uint64_t passes, bool sums) {
     plan_tensor *homes = calloc(self->count + 1, sizeof *homes);
     if (!homes)
         return FAIL_NO_MEMORY();
@@ -184,8 +184,10 @@ osp_status pager_commit(pager *self, const plan_machine *machine, bool sums) {
     self->sums = sums;
     plan made;
     osp_status status = plan_make(&self->settings, machine, sums, homes, self->count, &made);
-    if (status == OSP_OK)
+    if (status == OSP_OK) {
+        self->expected = forecast_make(&made, machine, homes, self->count, passes, sums);
         status = carry_out(self, homes, &made);
+    }
     free(homes);
     self->committed = status == OSP_OK;
     if (!self->committed) {

@@ -85,7 +85,7 @@ static uint64_t state_bytes_of(const plan_tensor *t, uint64_t elements) {
     return state_bytes((state_layout){t->format, t->dtype}, elements);
 }
 
-static uint64_t plane_bytes(const plan_tensor *t, plane_kind kind, bool sums) {
+uint64_t plan_plane_bytes(const plan_tensor *t, plane_kind kind, bool sums) {
     if (kind == PLANE_WEIGHTS)
         return t->elements * dtype_bytes(t->dtype);
     if (t->frozen)
@@ -96,15 +96,17 @@ static uint64_t plane_bytes(const plan_tensor *t, plane_kind kind, bool sums) {
 }
 
 static uint64_t plane_cost(const planner *p, const plan_tensor *t, plane_kind kind, osp_tier tier) {
-    return cost(p, tier, plane_bytes(t, kind, p->sums));
+    return cost(p, tier, plan_plane_bytes(t, kind, p->sums));
+}
+
+uint64_t plan_cached_bytes(const plan *made, const plan_tensor *t) {
+    return state_bytes_of(
+        t, cached_state_elements(t->elements, made->lanes.chunk_grains, t->cached_chunks));
 }
 
 uint64_t plan_disk_bytes(const plan *made, const plan_tensor *t, plane_kind kind, bool sums) {
-    uint64_t bytes = plane_bytes(t, kind, sums);
-    if (kind == PLANE_STATE)
-        bytes -= state_bytes_of(
-            t, cached_state_elements(t->elements, made->lanes.chunk_grains, t->cached_chunks));
-    return round_up(bytes, IO_ALIGNMENT);
+    uint64_t cached = kind == PLANE_STATE ? plan_cached_bytes(made, t) : 0;
+    return round_up(plan_plane_bytes(t, kind, sums) - cached, IO_ALIGNMENT);
 }
 
 static uint64_t homed_bytes(const planner *p, osp_tier tier) {
@@ -197,16 +199,15 @@ static uint64_t relieve_host(planner *p, uint64_t room) {
     return room - left;
 }
 
-/* In order of traffic saved for each byte. With A micro-batches a step, trained weights move
- * 2A + 1 times, frozen weights and gradients 2A times, and state, which comes last, twice. */
-static void cache_weights_and_gradients(planner *p, osp_tier tier, uint64_t *room) {
+/* Planes are cached in order of traffic saved for each byte. With A micro-batches a step, trained
+ * weights move 2A + 1 times, frozen weights and gradients 2A times, and state twice. */
+static void cache_weights(planner *p, osp_tier tier, uint64_t *room) {
     cache_planes(p, PLANE_WEIGHTS, is_trained, tier, room);
     cache_planes(p, PLANE_WEIGHTS, is_frozen, tier, room);
-    cache_planes(p, PLANE_GRADIENT, is_trained, tier, room);
 }
 
 /* Gives every tensor the same share of its state's chunks, so the disk works all the time. */
-static void cache_state_chunks(planner *p, uint64_t room) {
+static void cache_state_chunks(planner *p, uint64_t *room) {
     uint64_t left = cost_to_raise_all(p, PLANE_STATE, is_trained, OSP_TIER_HOST);
     uint64_t chunk_grains = p->plan->lanes.chunk_grains;
     for (size_t i = 0; i < p->count; i++) {
@@ -215,19 +216,19 @@ static void cache_state_chunks(planner *p, uint64_t room) {
         if (whole == 0)
             continue;
         uint64_t chunks = divide_up(grain_count(t->elements), chunk_grains);
-        double share = room >= left ? 1 : (double)room / (double)left;
+        double share = *room >= left ? 1 : (double)*room / (double)left;
         uint64_t cached = (uint64_t)(share * (double)chunks + 0.5), bytes;
         for (;; cached--) {
             uint64_t elements = cached_state_elements(t->elements, chunk_grains, cached);
             bytes = cost(p, OSP_TIER_HOST, state_bytes_of(t, elements));
-            if (bytes <= room)
+            if (bytes <= *room)
                 break;
         }
         if (cached == chunks)
             t->home[PLANE_STATE] = OSP_TIER_HOST;
         else
             t->cached_chunks = cached;
-        room -= bytes;
+        *room -= bytes;
         left -= whole;
     }
 }
@@ -338,7 +339,8 @@ static osp_status plan_device(planner *p, uint64_t grains, uint64_t *used_bytes)
         grow_buffer(p, &made->window_bytes, window_wish, room, &room);
     if (caches) {
         room -= relieve_host(p, sure_room);
-        cache_weights_and_gradients(p, OSP_TIER_DEVICE, &room);
+        cache_weights(p, OSP_TIER_DEVICE, &room);
+        cache_planes(p, PLANE_GRADIENT, is_trained, OSP_TIER_DEVICE, &room);
         cache_planes(p, PLANE_STATE, is_otherwise_on_device, OSP_TIER_DEVICE, &room);
     }
     *used_bytes = budget - room;
@@ -383,8 +385,15 @@ static osp_status plan_host(planner *p, uint64_t available) {
     /* Small planes first: they save the most requests for their size. */
     for (plane_kind kind = 0; kind < PLANE_KINDS; kind++)
         cache_planes(p, kind, is_small, OSP_TIER_HOST, &room);
-    cache_weights_and_gradients(p, OSP_TIER_HOST, &room);
-    cache_state_chunks(p, room);
+    cache_weights(p, OSP_TIER_HOST, &room);
+    /* With one micro-batch, gradients and state move as often. But gradients are written during
+     * the backward pass, when the disk has nothing else to do, so they are the last to be cached.
+     */
+    if (!p->sums)
+        cache_state_chunks(p, &room);
+    cache_planes(p, PLANE_GRADIENT, is_trained, OSP_TIER_HOST, &room);
+    if (p->sums)
+        cache_state_chunks(p, &room);
     return OSP_OK;
 }
 

@@ -17,6 +17,7 @@ typedef struct {
     osp_dtype dtype;
     uint32_t unit;
     bool frozen;
+    bool forward_only; /* known to be of no use to the backward pass; only forecasts care */
 
     /* Filled in by the plan. A frozen tensor has only weights. */
     state_format format;
@@ -58,6 +59,11 @@ lane_shape plan_lanes(const swap_settings *settings, const plan_machine *machine
                       uint64_t spare_bytes);
 
 uint64_t lane_scratch_bytes(lane_shape shape);
+
+uint64_t plan_plane_bytes(const plan_tensor *t, plane_kind kind, bool sums);
+
+/* The part of a state on disk that lives in host memory instead. */
+uint64_t plan_cached_bytes(const plan *made, const plan_tensor *t);
 
 /* What one of a planned tensor's planes takes if its home is the disk. */
 uint64_t plan_disk_bytes(const plan *made, const plan_tensor *t, plane_kind kind, bool sums);

@@ -163,7 +163,7 @@ def adopt(model: nn.Module, groups: dict[Tensor, int], config: Config) -> Store:
     store.drop_abandoned()
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
-            # Buffers keep their dtype, but batch norm's kernels want one for weights and statistics.
+            # Buffers keep their dtype, but batch norm wants its statistics in that of its weights.
             follows = isinstance(module, _NormBase) and module.affine and buffer.is_floating_point()
             setattr(module, name, buffer.to(store.device, module.weight.dtype if follows else None))  # type: ignore[arg-type]
     if config.ranks > 1:

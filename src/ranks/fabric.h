@@ -24,3 +24,8 @@ osp_status fabric_open_host(const team *ranks, store *memory, uint64_t staging_b
 
 /* Every rank calls it. If any rank lacks NCCL, all succeed and leave *opened alone. */
 osp_status fabric_open_nccl(team *ranks, device *gpu, double timeout_s, fabric **opened);
+
+#define NCCL_LIBRARY "libnccl.so.2"
+
+/* False in a build without nccl.h. */
+extern const bool fabric_has_nccl;

@@ -111,9 +111,11 @@ static void nccl_close(fabric *base) {
     free(base);
 }
 
+const bool fabric_has_nccl = true;
+
 /* Under PyTorch, this name finds the copy that it has loaded. */
 static bool load(nccl_fabric *self) {
-    void *library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
+    void *library = dlopen(NCCL_LIBRARY, RTLD_NOW | RTLD_LOCAL);
     bool complete = library;
 #define NCCL_RESOLVE(name)                                                                         \
     complete = complete && (self->name = (__typeof__(self->name))dlsym(library, #name));

@@ -6,6 +6,7 @@
 
 #include "src/engine.h"
 #include "src/ranks/fabric.h"
+#include "src/ranks/sizes.h"
 
 struct unit {
     osp_engine *engine;
@@ -43,7 +44,7 @@ struct ranks {
     osp_tensor *members;
     window window;
     trace trace; /* of units, with unit_count standing for a step */
-    stash stashes[2];
+    stash stashes[RANK_STASHES];
     bool has_stashes;
     uint64_t stash_bytes, inbox_bytes, partial_bytes;
     block inbox, partial; /* the worker's, for sums */

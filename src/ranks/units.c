@@ -10,8 +10,6 @@
 #include <stdlib.h>
 
 enum {
-    /* The unit in use, the next one, and room to serve another rank whatever the fragmentation. */
-    WINDOW_UNITS = 3,
     MEMBER_ALIGNMENT = 256,
 };
 
@@ -151,8 +149,7 @@ osp_status provide_stashes(osp_engine *engine) {
 static osp_status reserve_all(reservation *r) {
     osp_engine *engine = r->engine;
     ranks *self = engine->ranks;
-    /* Stages 0 and 1 exchange gradients once a step, so each rank sums its micro-batches whole. */
-    bool holds = engine->training.stage < 2 && engine->training.accumulation_steps > 1;
+    bool holds = ranks_sum_whole(&engine->training);
     bool trains = false;
     uint64_t most_grains = 0;
     for (size_t id = 0; id < engine->pager.count; id++) {
@@ -172,7 +169,6 @@ static osp_status reserve_all(reservation *r) {
     return OSP_OK;
 }
 
-/* All units below stage 3. At stage 3 a few, or a quarter of a device_memory that allows more. */
 static uint64_t window_bytes(const osp_engine *engine) {
     const ranks *self = engine->ranks;
     uint64_t all = 0, largest = 0;
@@ -180,8 +176,8 @@ static uint64_t window_bytes(const osp_engine *engine) {
         all += window_share(&u->shell);
         largest = size_max(largest, window_share(&u->shell));
     }
-    uint64_t wish = size_max(WINDOW_UNITS * largest, engine->pager.settings.device_bytes / 4);
-    return engine->training.stage < 3 ? all : size_min(all, wish);
+    return ranks_window_bytes(engine->training.stage, all, largest,
+                              engine->pager.settings.device_bytes);
 }
 
 static osp_status open_fabric(osp_engine *engine) {
@@ -209,8 +205,8 @@ static osp_status plan_and_reserve(osp_engine *engine) {
             round_up(size_clamp(2 * self->stash_bytes, MIB / 4, 16 * MIB), MIB / 4);
     /* No rank takes memory until all have seen how much there is. */
     TRY(team_check(&self->team));
-    TRY(pager_commit(local, &machine,
-                     engine->training.accumulation_steps > 1 && engine->training.stage >= 2));
+    uint64_t passes = (uint64_t)engine->training.accumulation_steps;
+    TRY(pager_commit(local, &machine, passes, passes > 1 && !ranks_sum_whole(&engine->training)));
     r.counting = false;
     TRY(reserve_all(&r));
     TRY(window_open(&self->window, &local->store, window_bytes(engine)));
