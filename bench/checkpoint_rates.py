@@ -1,6 +1,9 @@
 """Time saves and loads beside fio, and then export, verification and generation."""
 
 import argparse
+import functools
+import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -10,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from against_fio import fio_best
+from against_fio import run_json
 from compare.jobs import llama
 from compare.time_steps import open_engine, proc_number, train_step
 
@@ -28,6 +31,28 @@ def timed(work: Callable[[], object]) -> tuple[float, int, int]:
     )
 
 
+def fio_seconds(folder: Path, read: int, written: int, new_file: bool) -> float:
+    """Its best for reading and writing that much at once. A new file is synced, as a save's is."""
+    times = []
+    for block in ("1m", "4m"):
+        command = ["fio", "--ioengine=io_uring", "--direct=1", "--iodepth=16", f"--bs={block}"]
+        command += ["--output-format=json", f"--directory={folder}"]
+        if read > 2**24:
+            command += [
+                "--name=read",
+                "--rw=read",
+                f"--size={min(read, 2**32)}",
+                f"--io_size={read}",
+            ]
+        if written > 2**24:
+            fresh = ["--name=new", "--unlink=1", "--end_fsync=1"]
+            command += fresh if new_file else ["--name=old", "--overwrite=1"]
+            command += ["--rw=write", f"--size={written}"]
+        jobs = run_json(command, env=os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"})
+        times.append(max(job["job_runtime"] for job in jobs["jobs"]) / 1e3)
+    return min(times)
+
+
 def measure(parameters: float, offload: str, folder: Path) -> None:
     job = llama(parameters)._replace(offload=offload)
     engine = open_engine(job._replace(host_bytes=2**28) if offload == "nvme" else job, folder)
@@ -35,12 +60,16 @@ def measure(parameters: float, offload: str, folder: Path) -> None:
         train_step(engine, job)
     engine.wait()
     saved = folder / "saved"
-    for name, call in {"save": engine.save_checkpoint, "load": engine.load_checkpoint}.items():
-        rounds = [timed(lambda: call(saved, "tag")) for _ in range(3)]  # noqa: B023
-        seconds, read, written = statistics.median_low(rounds)
-        shape = {"file_bytes": 12 * parameters, "read_bytes": read, "written_bytes": written}
-        rate, best = (read + written) / seconds, fio_best(folder, shape, 0.7)[0]
-        print(f"{name}: {seconds:.3g} s, {rate / 1e9:.2f} GB/s, {rate / best:.0%} of fio's best")
+    shares: dict[str, list[float]] = {"save": [], "load": []}
+    for _ in range(3):
+        shutil.rmtree(saved, ignore_errors=True)
+        for name, call in {"save": engine.save_checkpoint, "load": engine.load_checkpoint}.items():
+            seconds, read, written = timed(functools.partial(call, saved))
+            best = fio_seconds(folder, read, written, new_file=name == "save")
+            shares[name].append(best / seconds)
+            print(f"{name}: {seconds:.3g} s, {(read + written) / seconds / 1e9:.2f} GB/s")
+    for name, each in shares.items():
+        print(f"{name}, median of the rounds: {statistics.median(each):.0%} of fio's best")
 
     command: list[str | Path] = [Path(sys.executable).with_name("overspill"), "checkpoint"]
     prompt = torch.ones(1, 4, dtype=torch.long)

@@ -15,8 +15,11 @@
 enum {
     TOKENS_A_ROW = 2048,
     /* How often a CPU's two passes go over the weights' bytes, fresh gradient pages included. */
-    CPU_SWEEPS = 14,
+    CPU_SWEEPS = 18,
 };
+
+/* Of its raw rate, over a phase: the queue runs dry at each end. */
+#define DISK_EFFICIENCY 0.9
 
 typedef struct {
     osp_training training;
@@ -131,7 +134,7 @@ static pace phase_pace(const planned_job *job, step_phase phase) {
     const pace parts[] = {
         {compute, "compute"},
         {adam, "the update on the CPU"},
-        {(double)expected->disk_bytes[phase] / on->disk_rate, "the disk"},
+        {(double)expected->disk_bytes[phase] / on->disk_rate / DISK_EFFICIENCY, "the disk"},
         {(double)expected->copied_bytes[phase] / on->copy_rate, "copies to and from the GPU"},
     };
     pace slowest = parts[0];

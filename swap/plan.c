@@ -13,7 +13,7 @@ enum {
     LEAST_LANES = 2,
     MOST_DEFAULT_THREADS = 32,
     LANES_WAITING_ON_DISK = 14,
-    LANES_WAITING_ON_DEVICE = 6,
+    LANES_WAITING_OTHERWISE = 6, /* on the GPU, or on a checkpoint's files */
     LEAST_OUTBOX_BYTES = GRAIN_ELEMENTS * sizeof(float),
     LEAST_BLOB_BYTES = 128 * KIB,
     /* Three checksums, a sum of squares, and its copy from the device. */
@@ -59,7 +59,7 @@ lane_shape plan_lanes(const swap_settings *settings, const plan_machine *machine
     lane_shape shape = {.chunk_grains = CHUNK_GRAINS, .threads = settings->threads};
     if (!shape.threads)
         shape.threads = (uint32_t)size_clamp(machine->cores, 1, MOST_DEFAULT_THREADS);
-    uint64_t lanes = shape.threads + (machine->device_is_host ? 0 : LANES_WAITING_ON_DEVICE);
+    uint64_t lanes = shape.threads + LANES_WAITING_OTHERWISE;
     if (uses_disk(settings))
         lanes = settings->queue_depth
                     ? size_max(shape.threads, size_min(settings->queue_depth, MAX_QUEUE_DEPTH))

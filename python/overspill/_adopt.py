@@ -10,6 +10,7 @@ from . import _core
 from ._config import DTYPE_CODES, Config
 from ._errors import InputError, UnsupportedError
 from ._paged import PagedTensor, is_whole, page_in_place
+from ._progress import Progress
 from ._store import Slot, Store, default_device
 
 
@@ -155,8 +156,10 @@ def adopt(model: nn.Module, groups: dict[Tensor, int], config: Config) -> Store:
     store.commit()
 
     former_stores = _stores_holding(slots)
-    for parameter, slot in slots.items():
-        page_in_place(parameter, slot, parameter)
+    with Progress() as progress:
+        for done, (parameter, slot) in enumerate(slots.items()):
+            progress.show("paging the model", done / len(slots))
+            page_in_place(parameter, slot, parameter)
     for former in former_stores:
         if former.retired and former.slot_count == 0:
             _core.close(former.handle)

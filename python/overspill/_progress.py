@@ -8,6 +8,10 @@ from tqdm import tqdm
 from ._distributed import rank
 
 
+def late_bar(stage: str, **options: Any) -> Any:
+    return tqdm(desc=stage, delay=1, leave=False, disable=None if rank() == 0 else True, **options)
+
+
 class Progress(AbstractContextManager["Progress"]):
     _bar: Any = None
     _stage = ""
@@ -16,14 +20,7 @@ class Progress(AbstractContextManager["Progress"]):
         if stage != self._stage:
             self.__exit__()
             self._stage = stage
-            self._bar = tqdm(
-                desc=stage,
-                total=1.0,
-                bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
-                delay=1,
-                leave=False,
-                disable=None if rank() == 0 else True,
-            )
+            self._bar = late_bar(stage, total=1.0, bar_format="{l_bar}{bar}| {elapsed}<{remaining}")
         self._bar.update(fraction - self._bar.n)
 
     def __exit__(self, *exception: object) -> None:

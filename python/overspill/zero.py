@@ -1,6 +1,7 @@
 """Building and editing a model without ever holding all of it."""
 
 from contextlib import ContextDecorator
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,6 +12,7 @@ from ._config import Config, ConfigSource
 from ._errors import UnsupportedError
 from ._gathered import GatheredParameters
 from ._paged import page_in_place
+from ._progress import late_bar
 from ._store import Slot, Store, default_device
 
 __all__ = [
@@ -52,6 +54,7 @@ class Init(ContextDecorator):
     ) -> None:
         self._enabled, self._dtype = enabled, dtype
         self._store: Store | None = None
+        self._bar: Any = None
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         if not enabled:
             return
@@ -78,9 +81,13 @@ class Init(ContextDecorator):
         if dtype != parameter.dtype:
             slot.built_as = parameter.dtype
         page_in_place(parameter, slot, parameter)
+        if self._bar is not None:
+            self._bar.update(parameter.numel())
 
     def __enter__(self) -> "Init":
         if self._enabled:
+            if not self._hooks:
+                self._bar = late_bar("building the model", unit=" parameters", unit_scale=True)
             self._hooks.append(register_module_parameter_registration_hook(self._page))
         return self
 
@@ -90,3 +97,5 @@ class Init(ContextDecorator):
         # The parameters keep the store alive, and it should end with them.
         if not self._hooks:
             self._store = None
+            if self._bar is not None:
+                self._bar.close()

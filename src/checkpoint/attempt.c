@@ -103,10 +103,12 @@ static osp_status run_all(sweep_job *self) {
 void attempt_sweep(attempt *self, const sweep *pass) {
     if (self->refused)
         return;
+    uint64_t chunk_grains = self->workers->shape.chunk_grains;
     sweep_job work = {
         .owner = self,
         .pass = pass,
-        .part_elements = divide_up(self->workers->shape.chunk_grains, 2) * GRAIN_ELEMENTS,
+        .part_elements =
+            (pass->only_checks ? 4 * chunk_grains : divide_up(chunk_grains, 2)) * GRAIN_ELEMENTS,
         .starts = calloc(pass->count + 1, sizeof(uint64_t)),
         .callers = self->workers->options,
     };

@@ -33,9 +33,10 @@ typedef struct {
     osp_status (*run)(lane *worker, void *context, size_t array, uint64_t first, uint64_t count);
     void *context;
     bool uninterruptible;
+    bool only_checks; /* it keeps nothing, so its parts can be long enough to fill the scratch */
 } sweep;
 
-/* Parts start at a grain, and lie within one chunk. */
+/* Parts start at a grain. Unless it only checks, they lie within one chunk. */
 void attempt_sweep(attempt *self, const sweep *pass);
 
 void attempt_report(const attempt *self, const char *stage, double fraction);

@@ -101,9 +101,9 @@ static osp_status prepare(loader *self) {
     return offer_extras(self);
 }
 
-static osp_status read_array(const loader *self, lane *worker, array_kind kind, size_t index,
+static osp_status read_array(const loader *self, read_batch *batch, array_kind kind, size_t index,
                              uint64_t first, uint64_t count, osp_dtype dtype, void *values) {
-    return checkpoint_read(&self->saved, worker, kind, self->sources[index],
+    return checkpoint_read(&self->saved, batch, kind, self->sources[index],
                            shard_first(self, index) + first, count, dtype, values);
 }
 
@@ -113,9 +113,10 @@ static array_kind arrays_to_load(const loader *self) {
 
 static osp_status check_part(lane *worker, void *context, size_t index, uint64_t first,
                              uint64_t count) {
+    read_batch batch = {.worker = worker};
     for (array_kind kind = 0; kind < arrays_to_load(context); kind++)
-        TRY(read_array(context, worker, kind, index, first, count, OSP_FP32, NULL));
-    return OSP_OK;
+        TRY(read_array(context, &batch, kind, index, first, count, OSP_FP32, NULL));
+    return read_batch_finish(&batch);
 }
 
 /* A tensor that is frozen now keeps the state from when it was not. */
@@ -136,13 +137,15 @@ static osp_status load_part(lane *worker, void *context, size_t index, uint64_t 
     stored_part stored = stored_part_of(worker, t, first, count);
     bool has_state = t->state.exists, keeps_moments = has_state && self->run->options.weights_only;
     float *arrays[ARRAY_KINDS] = {0};
+    read_batch batch = {.worker = worker};
     for (array_kind kind = 0; kind < ARRAY_KINDS && has_state; kind++)
         arrays[kind] = (float *)lane_take_scratch(worker, count * sizeof(float));
     for (array_kind kind = 0; kind < arrays_to_load(self) && has_state; kind++)
-        TRY(read_array(self, worker, kind, index, first, count, OSP_FP32, arrays[kind]));
+        TRY(read_array(self, &batch, kind, index, first, count, OSP_FP32, arrays[kind]));
     if (!has_state)
-        TRY(read_array(self, worker, ARRAY_WEIGHTS, index, first, count, t->dtype,
+        TRY(read_array(self, &batch, ARRAY_WEIGHTS, index, first, count, t->dtype,
                        stored.weights.memory));
+    TRY(read_batch_finish(&batch));
     if (keeps_moments)
         TRY(stored_part_fetch(worker, &stored));
     else if (has_state && count % BLOCK_ELEMENTS)
@@ -203,16 +206,16 @@ static osp_status check_and_load(loader *self) {
     attempt *trial = &run->trial;
     ATTEMPT(trial, prepare(self));
     TRY(attempt_agree(trial, session_digest(run, NULL) + self->saved.contents.id));
-    attempt_sweep(trial,
-                  &(sweep){"checking", run->own.count, elements_to_load, check_part, self, false});
+    attempt_sweep(trial, &(sweep){"checking", run->own.count, elements_to_load, check_part, self,
+                                  .only_checks = true});
     ATTEMPT(trial, provide_state(self));
     TRY(attempt_agree(trial, 0));
     if (trial->refused)
         return OSP_OK;
 
     ATTEMPT(trial, take_counters(self));
-    attempt_sweep(trial,
-                  &(sweep){"loading", run->own.count, elements_to_load, load_part, self, true});
+    attempt_sweep(trial, &(sweep){"loading", run->own.count, elements_to_load, load_part, self,
+                                  .uninterruptible = true});
     TRY(attempt_agree(trial, 0));
     if (trial->refused) {
         osp_status status =

@@ -40,17 +40,18 @@ static uint64_t tensor_elements(void *context, size_t index) {
 static osp_status verify_part(lane *worker, void *context, size_t index, uint64_t first,
                               uint64_t count) {
     const checkpoint *saved = context;
+    read_batch batch = {.worker = worker};
     for (array_kind kind = 0; kind < ARRAY_KINDS; kind++)
-        TRY(checkpoint_read(saved, worker, kind, &saved->contents.tensors[index], first, count,
+        TRY(checkpoint_read(saved, &batch, kind, &saved->contents.tensors[index], first, count,
                             OSP_FP32, NULL));
-    return OSP_OK;
+    return read_batch_finish(&batch);
 }
 
 osp_status checkpoint_verify(checkpoint *saved, const osp_checkpoint_options *options) {
     offline self = {.saved = saved};
     attempt_note(&self.trial, begin(&self, options));
     attempt_sweep(&self.trial, &(sweep){"verifying", saved->contents.count, tensor_elements,
-                                        verify_part, saved, false});
+                                        verify_part, saved, .only_checks = true});
     return end(&self);
 }
 
@@ -71,15 +72,17 @@ static osp_status read_part(lane *worker, void *context, size_t index, uint64_t 
                             uint64_t count) {
     (void)index;
     const piece *p = context;
-    return checkpoint_read(p->saved, worker, ARRAY_WEIGHTS, p->tensor, p->first + first, count,
-                           p->dtype, p->values + first * dtype_bytes(p->dtype));
+    read_batch batch = {.worker = worker};
+    TRY(checkpoint_read(p->saved, &batch, ARRAY_WEIGHTS, p->tensor, p->first + first, count,
+                        p->dtype, p->values + first * dtype_bytes(p->dtype)));
+    return read_batch_finish(&batch);
 }
 
 static osp_status read_saved(void *context, const saved_tensor *t, uint64_t first, uint64_t count,
                              osp_dtype dtype, char *values) {
     offline *self = context;
     piece wanted = {self->saved, t, first, count, dtype, values};
-    attempt_sweep(&self->trial, &(sweep){NULL, 1, piece_elements, read_part, &wanted, false});
+    attempt_sweep(&self->trial, &(sweep){NULL, 1, piece_elements, read_part, .context = &wanted});
     return error_restore(&self->trial.refusal);
 }
 

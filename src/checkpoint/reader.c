@@ -100,14 +100,14 @@ osp_status checkpoint_prepare(checkpoint *self, const saved_tensor *t, uint64_t 
     return OSP_OK;
 }
 
-osp_status checkpoint_read(const checkpoint *self, lane *worker, array_kind kind,
+osp_status checkpoint_read(const checkpoint *self, read_batch *batch, array_kind kind,
                            const saved_tensor *t, uint64_t first, uint64_t count, osp_dtype dtype,
                            char *values) {
     uint64_t stride = t->shard_stride;
     for (uint64_t at = first, length; at < first + count; at += length) {
         length = size_min(first + count - at, stride - at % stride);
-        TRY(shard_read(&self->shards[at / stride], worker, kind, t->name, at % stride, length,
-                       dtype, values ? values + (at - first) * dtype_bytes(dtype) : NULL));
+        TRY(shard_read(&self->shards[at / stride], batch, kind, t->name, at % stride, length, dtype,
+                       values ? values + (at - first) * dtype_bytes(dtype) : NULL));
     }
     return OSP_OK;
 }

@@ -22,6 +22,6 @@ osp_status checkpoint_prepare(checkpoint *self, const saved_tensor *t, uint64_t 
                               uint64_t count);
 
 /* As shard_read, for any lane, within a stretch that has been prepared. */
-osp_status checkpoint_read(const checkpoint *self, lane *worker, array_kind kind,
+osp_status checkpoint_read(const checkpoint *self, read_batch *batch, array_kind kind,
                            const saved_tensor *t, uint64_t first, uint64_t count, osp_dtype dtype,
                            char *values);

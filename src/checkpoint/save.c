@@ -207,7 +207,7 @@ static osp_status write_and_publish(saver *self) {
         TRY(team_broadcast(trial->others, &run->own.id, sizeof run->own.id, 0));
     ATTEMPT(trial, create_shard(self));
     attempt_sweep(trial,
-                  &(sweep){"saving", run->own.count, elements_to_save, save_part, self, false});
+                  &(sweep){"saving", run->own.count, elements_to_save, save_part, .context = self});
     ATTEMPT(trial, finish_shard(self));
     path_close(&self->fd);
     TRY(attempt_agree(trial, 0));

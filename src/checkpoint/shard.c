@@ -144,29 +144,50 @@ static void convert(osp_dtype from, const char *source, osp_dtype to, char *targ
     }
 }
 
-/* Reads `bytes` of an array into `buffer`, from the start of one of its checked runs. */
-static osp_status read_runs(const shard *self, lane *worker, const safetensors_array *array,
-                            uint64_t first_run, uint64_t bytes, char *buffer) {
-    uint64_t run_bytes = CHECKED_ELEMENTS * safetensors_type_bytes(array->type);
-    uint64_t offset = array->offset + first_run * run_bytes;
-    io_queue_add_at(worker->io, IO_READ, (file_place){self->fd, offset, bytes, self->file}, buffer);
-    lane_yield_core(worker);
-    TRY(io_queue_drain(worker->io));
-    lane_claim_core(worker);
+static uint64_t run_bytes_of(const safetensors_array *array) {
+    return CHECKED_ELEMENTS * safetensors_type_bytes(array->type);
+}
+
+static uint64_t offset_of(const shard_run *read) {
+    return read->array->offset + read->first_run * run_bytes_of(read->array);
+}
+
+static void begin_read(read_batch *batch, shard_run read) {
+    batch->reads[batch->count++] = read;
+    file_place place = {read.holder->fd, offset_of(&read), read.bytes, read.holder->file};
+    io_queue_add_at(batch->worker->io, IO_READ, place, read.memory);
+}
+
+static osp_status check_read(const lane *worker, const shard_run *read) {
+    const shard *self = read->holder;
+    uint64_t run_bytes = run_bytes_of(read->array);
     const char *expected =
-        self->checksums[array - self->header.arrays] + first_run * sizeof(uint64_t);
-    for (uint64_t done = 0; done < bytes; done += run_bytes, expected += sizeof(uint64_t)) {
-        uint64_t found =
-            worker->all->kernels->checksum(buffer + done, size_min(run_bytes, bytes - done));
+        self->checksums[read->array - self->header.arrays] + read->first_run * sizeof(uint64_t);
+    for (uint64_t done = 0; done < read->bytes; done += run_bytes, expected += sizeof(uint64_t)) {
+        uint64_t found = worker->all->kernels->checksum(read->memory + done,
+                                                        size_min(run_bytes, read->bytes - done));
         if (memcmp(&found, expected, sizeof found) != 0)
             return FAIL(OSP_ERROR_CORRUPT,
                         "%s is altered: the checksum of %.200s does not match, near byte %" PRIu64,
-                        self->file, array->name, offset + done);
+                        self->file, read->array->name, offset_of(read) + done);
     }
     return OSP_OK;
 }
 
-osp_status shard_read(const shard *self, lane *worker, array_kind kind, const char *name,
+osp_status read_batch_finish(read_batch *batch) {
+    size_t count = batch->count;
+    if (count == 0)
+        return OSP_OK;
+    batch->count = 0;
+    lane_yield_core(batch->worker);
+    TRY(io_queue_drain(batch->worker->io));
+    lane_claim_core(batch->worker);
+    for (size_t i = 0; i < count; i++)
+        TRY(check_read(batch->worker, &batch->reads[i]));
+    return OSP_OK;
+}
+
+osp_status shard_read(const shard *self, read_batch *batch, array_kind kind, const char *name,
                       uint64_t first, uint64_t count, osp_dtype dtype, char *values) {
     const safetensors_array *array = safetensors_find(&self->header, array_prefixes[kind], name);
     osp_dtype stored;
@@ -176,17 +197,22 @@ osp_status shard_read(const shard *self, lane *worker, array_kind kind, const ch
         return OSP_OK;
     }
     size_t width = dtype_bytes(stored);
-    char *buffer = worker->scratch;
-    uint64_t room = worker->scratch_bytes / width / CHECKED_ELEMENTS;
+    char *buffer = batch->worker->scratch;
+    uint64_t room = batch->worker->scratch_bytes / width / CHECKED_ELEMENTS;
     for (uint64_t at = first, end; at < first + count; at = end) {
         uint64_t run = at / CHECKED_ELEMENTS, start = run * CHECKED_ELEMENTS;
         end = size_min(first + count, start + room * CHECKED_ELEMENTS);
         uint64_t end_byte =
             size_min(round_up(end, CHECKED_ELEMENTS) * width, round_up(array->bytes, IO_ALIGNMENT));
-        TRY(read_runs(self, worker, array, run, end_byte - start * width, buffer));
-        if (values)
-            convert(stored, buffer + (at - start) * width, dtype,
-                    values + (at - first) * dtype_bytes(dtype), end - at);
+        uint64_t bytes = end_byte - start * width;
+        char *target = values ? values + (at - first) * dtype_bytes(dtype) : NULL;
+        bool in_place = target && stored == dtype && bytes == (end - at) * width &&
+                        (uintptr_t)target % IO_ALIGNMENT == 0;
+        begin_read(batch, (shard_run){self, array, run, bytes, in_place ? target : buffer});
+        if (!in_place || batch->count == LENGTH(batch->reads))
+            TRY(read_batch_finish(batch));
+        if (target && !in_place)
+            convert(stored, buffer + (at - start) * width, dtype, target, end - at);
     }
     return OSP_OK;
 }

@@ -45,9 +45,27 @@ osp_status shard_parse(shard *self, uint64_t preamble_bytes, uint64_t file_bytes
 /* Checks that the shard holds `elements` of a tensor, so that shard_read may be asked for them. */
 osp_status shard_expect(const shard *self, const saved_tensor *t, uint64_t elements);
 
-/* Reads and checks a stretch of an array, through the rest of the lane's scratch, and stores it as
+/* Whole checked runs of one array, on their way into memory. */
+typedef struct {
+    const shard *holder;
+    const safetensors_array *array;
+    uint64_t first_run, bytes;
+    char *memory;
+} shard_run;
+
+/* Reads that are in flight together. None is left after a failure. */
+typedef struct {
+    lane *worker;
+    shard_run reads[ARRAY_KINDS];
+    size_t count;
+} read_batch;
+
+/* Waits for the reads and checks them. Their values are not valid before this. */
+osp_status read_batch_finish(read_batch *batch);
+
+/* Reads a stretch of an array, through the rest of the lane's scratch, and stores it as
  * `dtype` unless `values` is NULL. Moments that were not saved are zeros. */
-osp_status shard_read(const shard *self, lane *worker, array_kind kind, const char *name,
+osp_status shard_read(const shard *self, read_batch *batch, array_kind kind, const char *name,
                       uint64_t first, uint64_t count, osp_dtype dtype, char *values);
 
 /* Refuses an extra that could not be written, or could be written outside its folder. */

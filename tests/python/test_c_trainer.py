@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 from ranks_support import MPIRUN
+from test_manual import blocks
 
 ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
-def trainer():
+def build():
     if not (ROOT / "build/c/build.ninja").exists():
         pytest.skip("./dev test makes build/c")
     with tempfile.TemporaryDirectory(dir="/var/tmp") as stage:
@@ -23,16 +24,25 @@ def trainer():
         prefix = f"--define-variable=prefix={stage}/usr/local"
         flags = subprocess.check_output(["pkg-config", "--cflags", "--libs", prefix, description])
         flags += subprocess.check_output(["pkg-config", "--cflags", "--libs", "openblas"])
-        program, search = Path(stage, "train_bytes"), f"-Wl,-rpath,{description.parents[1]}"
-        source = ROOT / "examples/train_bytes.c"
-        subprocess.run(
-            ["cc", "-O2", source, "-o", program, *flags.split(), search, "-lm"], check=True
-        )
-        yield program
+
+        def build_program(source):
+            program, search = Path(stage, source.stem), f"-Wl,-rpath,{description.parents[1]}"
+            command = ["cc", "-O2", source, "-o", program, *flags.split(), search, "-lm"]
+            subprocess.run(command, check=True)
+            return program
+
+        yield build_program
+
+
+def test_the_manual_s_program(build, tmp_path):
+    (tmp_path / "main.c").write_text(blocks("docs/c-api.md", "c")[0])
+    assert abs(float(subprocess.check_output(build(tmp_path / "main.c")))) < 0.01
 
 
 @pytest.mark.parametrize("launcher", [[], [*MPIRUN, "-n", "2"]], ids=["alone", "mpirun"])
-def test_it_learns_from_disk_and_resumes(trainer, swap, launcher):
+def test_it_learns_from_disk_and_resumes(build, swap, launcher):
+    trainer = build(ROOT / "examples/train_bytes.c")
+
     def losses(checkpoints, steps):
         files = ROOT / "examples/train_bytes.json", ROOT / "LICENSE", checkpoints
         output = subprocess.check_output(
