@@ -160,7 +160,8 @@ def shards() -> bool:
         results = on_one_node("shards", ranks)
         worst[ranks] = {name: max(rank[run][name] for rank in results) for run, name in columns}
         cells = (
-            f"{name} {size / MIB:6.0f} MiB ({size * ranks / worst[1][name]:.3f} / N)"
+            f"{name} {size / MIB:6.0f} MiB"
+            + (f" ({size * ranks / worst[1][name]:.3f} / N)" if worst[1][name] else "")
             for name, size in worst[ranks].items()
         )
         print(f"N = {ranks}:", ", ".join(cells), flush=True)

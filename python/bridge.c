@@ -6,18 +6,20 @@
 static PyObject *make_error; /* (status, message) -> exception */
 static PyObject *log_line;   /* (level, line) */
 
-bool succeeded(osp_status status) {
-    if (status == OSP_OK)
-        return true;
-    if (PyErr_Occurred()) /* by a signal handler */
-        return false;
+void raise_error(osp_status status, const char *message) {
     /* Paths in messages need not be UTF-8. */
-    PyObject *error = PyObject_CallFunction(make_error, "iN", (int)status,
-                                            PyUnicode_DecodeFSDefault(osp_last_error()));
+    PyObject *error =
+        PyObject_CallFunction(make_error, "iN", (int)status, PyUnicode_DecodeFSDefault(message));
     if (error)
         PyErr_SetObject((PyObject *)Py_TYPE(error), error);
     Py_XDECREF(error);
-    return false;
+}
+
+bool succeeded(osp_status status) {
+    /* A signal handler may have raised its own. */
+    if (status != OSP_OK && !PyErr_Occurred())
+        raise_error(status, osp_last_error());
+    return status == OSP_OK;
 }
 
 PyObject *call_back(PyObject *function, const char *format, ...) {

@@ -26,6 +26,7 @@ extern PyMethodDef adam_functions[], bridge_functions[], checkpoint_functions[],
 
 /* Returns whether `status` is a success; if not, an exception is set. */
 bool succeeded(osp_status status);
+void raise_error(osp_status status, const char *message);
 
 /* Calls Python, with the GIL, from inside a call on the library, which no exception can cross.
  * `format` makes a tuple. Returns NULL after an exception; a Ctrl-C is raised again later. */

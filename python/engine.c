@@ -29,7 +29,7 @@ static void free_handle(PyObject *capsule) {
 int to_handle(PyObject *capsule, void *result) {
     handle *self = *(handle **)result = PyCapsule_GetPointer(capsule, "osp_engine");
     if (self && !self->engine)
-        PyErr_SetString(PyExc_RuntimeError, "this Overspill engine has been closed");
+        raise_error(OSP_ERROR_INPUT, "this Overspill engine has been closed");
     return self && self->engine;
 }
 

@@ -1,5 +1,6 @@
 """Takes a model's parameters into a store."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -8,7 +9,8 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from . import _core
 from ._config import DTYPE_CODES, Config
-from ._errors import InputError, UnsupportedError
+from ._distributed import from_all_ranks
+from ._errors import InputError, RankError, UnsupportedError
 from ._paged import PagedTensor, is_whole, page_in_place
 from ._progress import Progress
 from ._store import Slot, Store, default_device
@@ -36,30 +38,54 @@ def _units(module: nn.Module, in_stack: bool = False) -> Iterator[Iterable[nn.Pa
         yield from _units(child, is_stack)
 
 
-def _check(parameters: dict[str, nn.Parameter]) -> None:
-    owners: dict[object, str] = {}
+def _check_kinds(parameters: dict[str, nn.Parameter]) -> None:
     for name, parameter in parameters.items():
         if parameter.is_meta:
             raise InputError(
                 f"{name} is on the meta device, so it has no values: build the model under "
                 "overspill.zero.Init instead"
             )
-        if isinstance(parameter, PagedTensor):
-            start: object = parameter._source.slot, parameter.storage_offset()
-        elif can_page(parameter):
-            start = parameter.data_ptr()
-        else:
+        if not (isinstance(parameter, PagedTensor) or can_page(parameter)):
             raise UnsupportedError(
                 f"{name} is a {type(parameter).__name__} with layout {parameter.layout}; only "
                 "plain, initialised, dense parameters can be paged, and no quantised ones"
             )
-        other = owners.setdefault(start, name)
-        trained = parameter.requires_grad or parameters[other].requires_grad
-        if other != name and parameter.numel() > 0 and trained:
+
+
+def _stretch_of(parameter: Tensor) -> tuple[int, int, int]:
+    """Whose memory it is in, or would be if it were not paged, and from which byte to which."""
+    owner = 0
+    if isinstance(parameter, PagedTensor):
+        slot = parameter._source.slot
+        owner = id(slot.shares_with() or slot)
+        start = int(parameter.storage_offset()) * parameter.itemsize
+    else:
+        start = parameter.data_ptr()
+    # Strided parameters may interleave without touching.
+    return owner, start, start + (parameter.nbytes if parameter.is_contiguous() else 1)
+
+
+def _check_apart(parameters: dict[str, nn.Parameter]) -> None:
+    stretches = sorted((*_stretch_of(p), name) for name, p in parameters.items() if p.numel())
+    for (owner, _, end, name), (next_owner, start, _, other) in itertools.pairwise(stretches):
+        trained = parameters[name].requires_grad or parameters[other].requires_grad
+        if owner == next_owner and start < end and trained:
             raise UnsupportedError(
-                f"{other} and {name} are two parameters over the same memory: tie them by "
+                f"{name} and {other} are two parameters over the same memory: tie them by "
                 "assigning one Parameter to both"
             )
+
+
+def _check_same_buffers(model: nn.Module) -> None:
+    own = [f"{name} ({b.dtype}, {[*b.shape]})" for name, b in model.named_buffers()]
+    first, *others = from_all_ranks(own)
+    for number, theirs in enumerate(others, 1):
+        for expected, found in itertools.zip_longest(first, theirs, fillvalue="no more"):
+            if expected != found:
+                raise RankError(
+                    f"the ranks disagree on their buffers: rank 0 has {expected}, but rank "
+                    f"{number} has {found}"
+                )
 
 
 def _device_for(parameters: list[nn.Parameter], config: Config) -> torch.device:
@@ -129,7 +155,8 @@ def _leave_forward(model: nn.Module, inputs: object, output: object) -> None:
 def adopt(model: nn.Module, groups: dict[Tensor, int], config: Config) -> Store:
     """Pages the model. If the job is refused, the model is left as it was."""
     parameters = dict(model.named_parameters())
-    _check(parameters)
+    _check_kinds(parameters)
+    _check_apart(parameters)
     strangers = groups.keys() - parameters.values()
     if strangers:
         raise InputError(
@@ -137,6 +164,8 @@ def adopt(model: nn.Module, groups: dict[Tensor, int], config: Config) -> Store:
             f"one of shape {tuple(strangers.pop().shape)}"
         )
     store = _store_for([*parameters.values()], config)
+    if config.ranks > 1:
+        _check_same_buffers(model)
     units = {p: number for number, unit in enumerate(_units(model), 1) for p in unit}
     # Adapters on a frozen 16-bit base are in fp32 on purpose.
     adapted = any(p.dtype == config.dtype and not p.requires_grad for p in parameters.values())
@@ -168,7 +197,10 @@ def adopt(model: nn.Module, groups: dict[Tensor, int], config: Config) -> Store:
         for name, buffer in module.named_buffers(recurse=False):
             # Buffers keep their dtype, but batch norm wants its statistics in that of its weights.
             follows = isinstance(module, _NormBase) and module.affine and buffer.is_floating_point()
-            setattr(module, name, buffer.to(store.device, module.weight.dtype if follows else None))  # type: ignore[arg-type]
+            moved = buffer.to(store.device, module.weight.dtype if follows else None)  # type: ignore[arg-type]
+            # One that is expanded could not take another rank's values, or a checkpoint's.
+            expanded = moved.layout is torch.strided and 0 in moved.stride()
+            setattr(module, name, moved.contiguous() if expanded else moved)
     if config.ranks > 1:
         _join_ranks(model, store)
     return store

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 from typing import TYPE_CHECKING, Any
@@ -34,6 +35,33 @@ def _model_config(engine: Engine) -> Extras:
     return {(_core.EXTRA_FILE, "config.json"): as_tensor(json.dumps(members, indent=2).encode())}
 
 
+def _group_members(engine: Engine) -> list[list[str]]:
+    names = {parameter: name for name, parameter in engine.module.named_parameters()}
+    groups = engine.optimizer.param_groups if engine.optimizer else []
+    return [[names[p] for p in group["params"] if p in names] for group in groups]
+
+
+def _extras_of(engine: Engine, contents: Contents, client_state: dict[str, Any]) -> Extras:
+    optimizer, scheduler = engine.optimizer, engine.lr_scheduler
+    text, tensors = encode(
+        {
+            "client_state": client_state,
+            "counters": {name: getattr(engine, name) for name in _COUNTERS},
+            "module": contents.values,
+            "param_groups": [*map(_settings, optimizer.param_groups)] if optimizer else None,
+            "group_members": _group_members(engine),
+            "lr_scheduler": scheduler.state_dict() if hasattr(scheduler, "state_dict") else None,
+            "lr_scheduler_type": type(scheduler).__name__,
+        }
+    )
+    return {
+        _STATE: as_tensor(text),
+        **{(_core.EXTRA_PRIVATE, str(number)): tensor for number, tensor in enumerate(tensors)},
+        **contents.buffer_extras(),
+        **_model_config(engine),
+    }
+
+
 def save_checkpoint(
     engine: Engine,
     save_dir: str | os.PathLike[str],
@@ -43,24 +71,9 @@ def save_checkpoint(
     exclude_frozen_parameters: bool = False,
 ) -> bool:
     """Saves all that training needs to go on as `save_dir/tag`. Every rank must call it."""
-    contents = Contents(engine.module, engine._store)
-    optimizer, scheduler = engine.optimizer, engine.lr_scheduler
-    text, tensors = encode(
-        {
-            "client_state": client_state or {},
-            "counters": {name: getattr(engine, name) for name in _COUNTERS},
-            "module": contents.values,
-            "param_groups": [*map(_settings, optimizer.param_groups)] if optimizer else None,
-            "lr_scheduler": scheduler.state_dict() if hasattr(scheduler, "state_dict") else None,
-            "lr_scheduler_type": type(scheduler).__name__,
-        }
-    )
-    extras = {
-        _STATE: as_tensor(text),
-        **{(_core.EXTRA_PRIVATE, str(number)): tensor for number, tensor in enumerate(tensors)},
-        **contents.buffer_extras(),
-        **_model_config(engine),
-    }
+    with engine._store.failing_together():
+        contents = Contents(engine.module, engine._store)
+        extras = _extras_of(engine, contents, client_state or {})
     contents.call(
         _core.save,
         save_dir,
@@ -87,10 +100,49 @@ def _check_buffers(contents: Contents, saved: dict[str, Any], strict: bool) -> N
         verb = "lacks" if different[0] in own else "has the unknown buffer"
         raise InputError(f"it is from another model: it {verb} {different[0]}")
     for name, buffer in contents.buffers.items():
+        # A module takes its extra state in any shape.
+        if name.endswith("_extra_state"):
+            continue
         if name in saved and (shape := getattr(saved[name], "shape", ())) != buffer.shape:
             raise InputError(
                 f"it is from another model: {name} is {[*shape]} there, and {[*buffer.shape]} here"
             )
+
+
+def _check_groups(own: list[list[str]], state: dict[str, Any]) -> None:
+    """Groups' settings, and a scheduler's rates, go back by position."""
+    advice = "pass load_optimizer_states=False for its weights"
+    if state.get("param_groups") and len(state["param_groups"]) != len(own):
+        count = len(state["param_groups"])
+        raise InputError(
+            f"it has {count} parameter groups, and this optimizer {len(own)}; {advice}"
+        )
+    theirs = {name: i for i, names in enumerate(state.get("group_members", [])) for name in names}
+    for number, names in enumerate(own):
+        for name in names:
+            if theirs.get(name, number) != number:
+                raise InputError(
+                    f"it has {name} in parameter group {theirs[name]}, and this optimizer in "
+                    f"group {number}; make the groups as they were, or {advice}"
+                )
+
+
+def _check_scheduler(engine: Engine, state: dict[str, Any]) -> None:
+    """Tries the state out, since only the scheduler knows what suits it."""
+    scheduler, groups = engine.lr_scheduler, engine._trainer().param_groups
+    advice = "pass load_lr_scheduler_states=False to keep this one's state"
+    kinds = state.get("lr_scheduler_type"), type(scheduler).__name__
+    if kinds[0] != kinds[1]:
+        raise InputError(f"its scheduler is a {kinds[0]}, and this one a {kinds[1]}; {advice}")
+    own, rates = copy.deepcopy(scheduler.state_dict()), [group["lr"] for group in groups]
+    try:
+        scheduler.load_state_dict(copy.deepcopy(state["lr_scheduler"]))
+    except Exception as error:
+        raise InputError(f"this scheduler cannot take its state ({error!r}); {advice}") from error
+    finally:
+        scheduler.load_state_dict(own)
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate
 
 
 def load_checkpoint(
@@ -124,18 +176,10 @@ def load_checkpoint(
         buffers = {name: t for (kind, name), t in extras.items() if kind == _core.EXTRA_BUFFER}
         state["module"] = state.get("module", {}) | buffers
         _check_buffers(contents, state["module"], load_module_strict)
-        groups = state.get("param_groups")
-        if optimizer and groups and len(groups) != len(optimizer.param_groups):
-            raise InputError(
-                f"it has {len(groups)} parameter groups, and this optimizer "
-                f"{len(optimizer.param_groups)}; pass load_optimizer_states=False for its weights"
-            )
-        kinds = state.get("lr_scheduler_type"), type(scheduler).__name__
-        if scheduler and state.get("lr_scheduler") and kinds[0] != kinds[1]:
-            raise InputError(
-                f"its scheduler is a {kinds[0]}, and this one a {kinds[1]}; pass "
-                "load_lr_scheduler_states=False to keep this one's state"
-            )
+        if optimizer:
+            _check_groups(_group_members(engine), state)
+        if scheduler and engine.optimizer and state.get("lr_scheduler"):
+            _check_scheduler(engine, state)
 
     contents.call(
         _core.load,

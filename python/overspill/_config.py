@@ -35,6 +35,8 @@ def _parse(source: ConfigSource) -> "_core.Config":
     if isinstance(source, Mapping):
         text = json.dumps(source, default=_as_json, ensure_ascii=False, indent=1)
         return _core.config_parse(os.fsencode(text))
+    if isinstance(source, str) and source.lstrip().startswith("{"):
+        return _core.config_parse(os.fsencode(source))
     if isinstance(source, str | os.PathLike):
         return _core.config_load(os.fsencode(os.path.expanduser(source)))
     raise InputError(f"a config is a dict or the path of a JSON file, not {source!r}")

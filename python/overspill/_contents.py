@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from . import _core
-from ._errors import UnsupportedError
-from ._paged import PagedTensor, is_whole, plain
+from ._errors import InputError, UnsupportedError
+from ._gathered import GatheredTensor
+from ._paged import PagedTensor, check_held, is_whole, plain
 from ._progress import Progress
 from ._store import Store
 
@@ -58,10 +59,17 @@ def _copy_extras(described: list["_core.Extra"]) -> Extras:
     return extras
 
 
+def _check_resumable(module: nn.Module, store: Store) -> None:
+    """Any other parameter would pass for a buffer, and lose its optimizer state."""
+    check_held(module.named_parameters(), store)
+    if any(isinstance(parameter, GatheredTensor) for parameter in module.parameters()):
+        raise InputError("a checkpoint cannot be saved or loaded inside zero.GatheredParameters")
+
+
 class Contents:
     """A module's `state_dict`, as the store's tensors, other tensors, and other values."""
 
-    def __init__(self, module: nn.Module, store: Store) -> None:
+    def __init__(self, module: nn.Module, store: Store, resumable: bool = True) -> None:
         self._store = store
         self._entries: list[tuple[str, int, str | None]] = []
         self.buffers: dict[str, Tensor] = {}
@@ -70,6 +78,8 @@ class Contents:
         # A hook may leave parameters out, and their training would be lost.
         listed = set(map(id, state.values()))
         state |= {name: p for name, p in module.named_parameters() if id(p) not in listed}
+        if resumable:
+            _check_resumable(module, store)
         for name, value in state.items():
             slot = value._source.slot if isinstance(value, PagedTensor) else None
             if slot and slot.store is store and is_whole(value):

@@ -152,6 +152,12 @@ def init_distributed(
     )
 
 
+def from_all_ranks(own: object) -> list[Any]:
+    everyone: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, own)
+    return everyone
+
+
 def communicator() -> "_core.Communicator | World | None":
     """What a new engine talks to the other ranks through."""
     if world_size() == 1:

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from ._errors import InputError
 from ._loader import Loader, make_loader
 from ._monitor import Monitor
 from ._optimizer import PagedAdam
+from ._paged import check_held
 from ._store import Store
 
 
@@ -48,6 +50,9 @@ class Engine(nn.Module):
         self._forced_boundary: bool | None = None
         self._step_applied = False
         self._batch_start = 0  # micro_steps when the batch size was last set
+        self._scheduled_iteration: int | None = None
+        if optimizer:
+            optimizer.after_step = weakref.WeakMethod(self._count_step)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -91,11 +96,21 @@ class Engine(nn.Module):
 
     def scale(self, loss: Tensor, scale_wrt_gas: bool = True) -> Tensor:
         """The loss to call `.backward()` on: averaged over micro-batches, and scaled for fp16."""
-        optimizer = self._trainer()
-        optimizer.loss_was_scaled = True
-        if scale_wrt_gas:
-            loss = loss / self._config.accumulation_steps
-        return loss.float() * optimizer.loss_scale
+        store, loss_scale = self._store, self._trainer().loss_scale
+        self._trainer().scale_was_called = True
+        passes = self._config.accumulation_steps if scale_wrt_gas else 1
+        scaled = (loss / passes if scale_wrt_gas else loss).float() * loss_scale
+
+        def unmark() -> None:
+            store.backward_factor = None
+
+        def mark(gradient: Tensor) -> None:
+            store.backward_factor = loss_scale / passes
+            torch.autograd.Variable._execution_engine.queue_callback(unmark)
+
+        if scaled.requires_grad:
+            scaled.register_hook(mark)
+        return scaled
 
     def backward(
         self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
@@ -106,7 +121,7 @@ class Engine(nn.Module):
             with self._explaining_memory(), self._monitor.watching(self):
                 self.scale(loss, scale_wrt_gas).backward(retain_graph=retain_graph)
         finally:
-            self._store.backward_is_ours = False
+            self._store.backward_is_ours, self._store.backward_factor = False, None
         self._store.sync()
         if scale_wrt_gas:
             loss = loss / self._config.accumulation_steps
@@ -118,23 +133,38 @@ class Engine(nn.Module):
         optimizer = self._trainer()
         self._step_applied = False
         if self.is_gradient_accumulation_boundary():
-            if not optimizer.loss_was_scaled:  # as after a plain loss.backward()
-                optimizer.divisor = self._config.accumulation_steps
+            optimizer.micro_batches = self._config.accumulation_steps
             try:
                 optimizer.step()
             finally:
-                optimizer.divisor = 1
-            self._count_step(applied=not optimizer.overflow)
+                optimizer.micro_batches = None
             if self._step_applied and self.lr_scheduler is not None:
                 self._step_scheduler(lr_kwargs or {})
         self.micro_steps += 1
 
-    def _count_step(self, applied: bool) -> None:
-        self._step_applied = applied
+    def _count_step(self) -> None:
+        """After each step of the optimizer, whoever has called it."""
+        optimizer = self._trainer()
+        applied = self._step_applied = not optimizer.overflow
+        if optimizer.gradient_norm == 0:
+            check_held(self.module.named_parameters(), self._store)
+        if optimizer.micro_batches is None and applied:
+            self._check_schedule_moves()
         self.global_steps += 1
         self.global_samples += self.train_batch_size()
         self.skipped_steps += not applied
         self._monitor.end_step(self)
+
+    def _check_schedule_moves(self) -> None:
+        """DeepSpeed's schedules start at a rate of 0, where one that is forgotten would stay."""
+        iteration = getattr(self.lr_scheduler, "last_batch_iteration", None)
+        if iteration is not None and iteration == self._scheduled_iteration:
+            warnings.warn(
+                "the scheduler has not moved: after optimizer.step(), call its step() too, or call "
+                "engine.step() in place of both",
+                stacklevel=4,
+            )
+        self._scheduled_iteration = iteration
 
     def _step_scheduler(self, arguments: dict[str, Any]) -> None:
         # A torch scheduler warns unless the optimizer that it was made for has stepped, and

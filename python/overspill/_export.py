@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import _core
 from ._contents import Contents
-from ._errors import logger
+from ._errors import StorageError, logger
 from ._paged import PagedTensor, recipe
 from ._spill import spilled_copy
 
@@ -117,13 +117,14 @@ def save_16bit_model(
         return False
     path = os.path.abspath(os.path.join(os.path.expanduser(save_dir), save_filename))
     if path.endswith(".safetensors"):
-        contents = Contents(engine.module, engine._store)
+        contents = Contents(engine.module, engine._store, resumable=False)
         extras = contents.buffer_extras()
         contents.call(_core.export, path, extras=extras, skip_frozen=exclude_frozen_parameters)
         return True
-    try:
-        if engine.global_rank == 0:
-            _save_pickle(engine, path, exclude_frozen_parameters)
-    finally:
-        engine._store.sync()
+    with engine._store.failing_together():
+        try:
+            if engine.global_rank == 0:
+                _save_pickle(engine, path, exclude_frozen_parameters)
+        except OSError as error:
+            raise StorageError(f"{path} cannot be written: {error}") from error
     return True

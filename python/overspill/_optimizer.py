@@ -25,8 +25,9 @@ class PagedAdam(torch.optim.Optimizer):
     def __init__(self, parameters: Any, defaults: dict[str, Any]) -> None:
         self.overflow = False
         self.gradient_norm: float | None = None
-        self.loss_was_scaled = False
-        self.divisor = 1  # of the gradients, at the next step
+        self.scale_was_called = False  # since the last step
+        self.micro_batches: int | None = None  # while the engine's step is calling this one
+        self.after_step: Callable[[], Callable[[], None] | None] = lambda: None  # a weak reference
         self._original: torch.optim.Optimizer | None = None
         super().__init__(parameters, defaults)
 
@@ -94,6 +95,23 @@ class PagedAdam(torch.optim.Optimizer):
 
     cur_scale = loss_scale
 
+    def _divisor_for(self, parameters: list[PagedTensor]) -> int:
+        """The gradients of plain `loss.backward()` calls have yet to be averaged."""
+        factors = set().union(*(p._source.slot.factors for p in parameters))
+        if None in factors and self.loss_scale != 1:
+            raise InputError(
+                "fp16 needs a scaled loss: call engine.backward(loss), or "
+                "engine.scale(loss).backward(), in place of loss.backward()"
+            )
+        if None in factors and factors - {None, 1}:
+            raise InputError(
+                "this batch has gradients from engine.backward, which divides the loss by the "
+                "accumulation steps, and from loss.backward(), which does not: use one of them"
+            )
+        # All ranks must divide alike, even one whose passes reached no parameter.
+        plain = factors == {None} if factors else not self.scale_was_called
+        return (self.micro_batches or 1) if plain else 1
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         assert self._store
         with torch.enable_grad():
@@ -103,19 +121,16 @@ class PagedAdam(torch.optim.Optimizer):
             raise InputError("the model has been initialised again: use its latest engine")
         if any(isinstance(p, GatheredTensor) for p in parameters):
             raise InputError("a step cannot be taken inside zero.GatheredParameters")
-        unscaled = not self.loss_was_scaled and self.loss_scale != 1
-        if unscaled and any(p.grad is not None for p in parameters):
-            raise InputError(
-                "fp16 needs a scaled loss: call engine.backward(loss), or "
-                "engine.scale(loss).backward(), in place of loss.backward()"
-            )
+        divisor = self._divisor_for(parameters)
         changing = [p for p in parameters if p.requires_grad]
         groups = [hyperparameters(group) for group in self.param_groups]
         for parameter in parameters:
             parameter._source.slot.detach_gradient_views()
-        _core.grad_divide(self._store.handle, self.divisor)
+        _core.grad_divide(self._store.handle, divisor)
         applied, self.gradient_norm = _core.step(self._store.handle, groups)
-        self.overflow, self.loss_was_scaled = not applied, False
+        self.overflow, self.scale_was_called = not applied, False
+        for parameter in parameters:
+            parameter._source.slot.factors.clear()
         if applied:
             # So that autograd refuses a graph that saved the old weights, as it does without us.
             torch.autograd.graph.increment_version(changing)
@@ -123,6 +138,8 @@ class PagedAdam(torch.optim.Optimizer):
         if self._original:
             # A scheduler warns unless it sees that its optimizer has stepped.
             self._original._opt_called = True  # type: ignore[attr-defined]
+        if count_step := self.after_step():
+            count_step()
         return loss
 
     def state_dict(self, *args: object, **kwargs: object) -> NoReturn:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import weakref
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 from . import _core
 from ._errors import InputError, UnsupportedError
 from ._lazy import NO_MEMORY, LazyTensor, Source
-from ._store import Slot
+from ._store import Slot, Store
 
 _autograd_grad: Any = torch._C.TensorBase.grad
 _tensor_data: Any = torch._C.TensorBase.data
@@ -45,6 +46,7 @@ class PagedTensor(LazyTensor):
             _autograd_grad.__set__(self, gradient)
         elif gradient is None:
             slot.detach_gradient_views()
+            slot.factors.clear()
             _core.grad_clear(*slot.key)
         elif gradient.shape != self.shape:
             raise InputError(f"a gradient of {gradient.shape} cannot be one of {self.shape}")
@@ -72,6 +74,8 @@ class PagedTensor(LazyTensor):
             raise UnsupportedError("a view of a paged tensor cannot be rebound: use its .copy_()")
         elif not slot.store.committed:
             page_in_place(self, Slot(slot.store, values.shape, values.dtype), values)
+            if isinstance(values, PagedTensor):
+                self._source.slot.shares_with = weakref.ref(values._source.slot)
         elif (values.shape, values.dtype, values.device) != (slot.shape, slot.dtype, self.device):
             raise UnsupportedError(
                 f"a paged {self.dtype} parameter of shape {tuple(self.shape)} on {self.device} "
@@ -154,6 +158,15 @@ def is_whole(tensor: Tensor) -> bool:
     return live and recipe(tensor) == recipe(source.outline.view(slot.shape))
 
 
+def check_held(parameters: Iterable[tuple[str, Tensor]], store: Store) -> None:
+    for name, parameter in parameters:
+        if not (isinstance(parameter, PagedTensor) and parameter._source.slot.store is store):
+            raise InputError(
+                f"{name} is not this engine's: it was added or replaced after initialize, as by "
+                "load_state_dict(assign=True), or the model has been initialised again"
+            )
+
+
 def page_in_place(parameter: Tensor, slot: Slot, values: Tensor) -> None:
     """Fills `slot` with `values` and turns the parameter into its stand-in.
 
@@ -187,4 +200,5 @@ def take_gradient(parameter: Tensor) -> None:
     if gradient.dtype is not slot.dtype or not gradient.is_contiguous():
         gradient = gradient.detach().to(slot.dtype).contiguous()
     _core.grad_add(*slot.key, gradient.data_ptr(), slot.store.stream())
+    slot.factors.add(slot.store.backward_factor)
     slot.store.sync_after_backward()

@@ -5,7 +5,7 @@ import contextlib
 import ctypes
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from torch.utils.dlpack import from_dlpack
 
 from . import _core
 from ._config import DTYPE_CODES, Config
-from ._distributed import communicator, local_gpu
+from ._distributed import communicator, from_all_ranks, local_gpu
+from ._errors import RankError
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 _TRIM_EVERY_BYTES = 16 * 2**20
@@ -47,6 +48,7 @@ class Store:
         _open_stores.add(self)
         self.forward_depth = 0
         self.backward_is_ours = False
+        self.backward_factor: float | None = None  # by which `scale` multiplied the loss in hand
         self._synced_backward = -1
         self.committed = False
         self.retired = False  # by its engine, so that only its tensors still need it
@@ -71,6 +73,24 @@ class Store:
     def sync(self) -> None:
         """Serves the other ranks' passes, before the script can wait for them in its own way."""
         _core.sync(self.handle)
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Every rank enters this, and an exception on one is then an exception on all."""
+        failure = None
+        try:
+            yield
+        except Exception as error:
+            failure = error
+        causes = [None]
+        if self.config.ranks > 1:
+            self.sync()
+            causes = from_all_ranks(failure and f"{type(failure).__name__}: {failure}")
+        if failure:
+            raise failure
+        for number, cause in enumerate(causes):
+            if cause:
+                raise RankError(f"rank {number} failed: {cause}")
 
     def sync_after_backward(self) -> None:
         task = torch._C._current_graph_task_id()
@@ -123,6 +143,8 @@ class Slot:
     def __init__(self, store: Store, shape: torch.Size, dtype: torch.dtype) -> None:
         self.store, self.shape, self.dtype = store, shape, dtype
         self.viewed_gradient: Callable[[], Any] = lambda: None  # a weak reference to a Source
+        self.factors: set[float | None] = set()  # of the backward passes in its gradient
+        self.shares_with: Callable[[], Slot | None] = lambda: None  # as `.data =` would have it
         self.opaque = dtype not in DTYPE_CODES
         self.size_bytes = shape.numel() * dtype.itemsize
         store.drop_abandoned()

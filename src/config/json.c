@@ -224,6 +224,7 @@ void json_replace(cJSON *tree, const char *path, cJSON *value) {
     const cJSON *parent =
         dot ? json_find(tree, phrase_format("%.*s", (int)(dot - path), path).text) : tree;
     cJSON *old = (cJSON *)json_find(tree, path);
+    cJSON_free(value->string); /* a duplicate has its own */
     value->string = old->string;
     old->string = NULL;
     cJSON_ReplaceItemViaPointer((cJSON *)parent, old, value);

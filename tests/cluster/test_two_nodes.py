@@ -96,6 +96,8 @@ def slurm(cluster):
     for device in devices:
         device.symlink_to(os.devnull)
     (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-3]\n")
+    # Named, since the namespaces have no cgroups for slurmd to detect. Nothing here uses them.
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
 
     def on(host):
         return [cluster.enter, host, "env", f"SLURM_CONF={folder}/slurm.conf"]

@@ -186,7 +186,11 @@ def faults(folder):
     report("config", lambda: start(Case(2 if odd else 3, "nvme"), swap))
     report("model", lambda: overspill.initialize(model=nn.Linear(3, 4 + odd), config=config))
     report("path", lambda: start(case, Path(__file__, "swap") if odd else swap))
+    buffered = nn.Linear(3, 3)
+    buffered.register_buffer("seen", torch.zeros(8 - 4 * odd))
+    report("buffers", lambda: overspill.initialize(model=buffered, config=config))
     engine = start(case, swap)
+    report("state", lambda: engine.save_checkpoint(folder / "x", client_state={"f": odd or print}))
     train_step(engine, case, 0)
     if odd:
         os.kill(os.getpid(), signal.SIGKILL)

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import numpy
+import overspill
 import pytest
 import torch
 from overspill import InputError, StorageError, UnsupportedError
@@ -310,3 +311,62 @@ def test_a_save_without_room_leaves_the_old_checkpoint_and_a_working_engine(swap
     train(engine)
     engine.save_checkpoint(folder, "only")
     assert json.loads((folder / "only" / "manifest.json").read_text())["applied_steps"] == 2
+
+
+def test_a_save_that_would_lose_optimizer_state_is_refused(swap, folder):
+    engine = start(mlp(), config_for(swap))
+    with overspill.zero.GatheredParameters(engine.parameters()):
+        with pytest.raises(InputError, match=r"inside zero\.GatheredParameters"):
+            engine.save_checkpoint(folder)
+    engine.module[2] = nn.Linear(200, 200)
+    with pytest.raises(InputError, match=r"2\.weight is not this engine's"):
+        engine.save_checkpoint(folder)
+    assert not folder.exists()
+
+
+def test_groups_in_another_order_are_refused(swap, folder):
+    def grouped(order):
+        model = mlp()
+        groups = [{"params": [p for p in model.parameters() if p.dim() == d]} for d in order]
+        return start(model, config_for(swap), model_parameters=groups)
+
+    grouped([1, 2]).save_checkpoint(folder)
+    with pytest.raises(InputError, match=r"0\.weight in parameter group 1"):
+        grouped([2, 1]).load_checkpoint(folder)
+
+
+def test_a_scheduler_that_cannot_take_its_state_refuses_the_whole_load(swap, folder):
+    def scheduled(parts):
+        def make(adam):
+            each = [torch.optim.lr_scheduler.ConstantLR(adam) for _ in range(parts)]
+            return torch.optim.lr_scheduler.SequentialLR(adam, each, [*range(2, parts + 1)])
+
+        return start(mlp(), config_for(swap), lr_scheduler=make)
+
+    first, second = scheduled(3), scheduled(2)
+    train(first)
+    first.save_checkpoint(folder)
+    before = state_of(second)
+    with pytest.raises(InputError, match="cannot take its state"):
+        second.load_checkpoint(folder)
+    assert_same(state_of(second), before)
+
+
+class Remembering(nn.Linear):
+    def __init__(self, seen):
+        super().__init__(4, 4)
+        self.seen = torch.arange(seen)
+        self.register_buffer("places", torch.arange(4).expand(2, -1))
+
+    def get_extra_state(self):
+        return self.seen
+
+    def set_extra_state(self, seen):
+        self.seen = seen
+
+
+def test_extra_state_may_grow_and_buffers_may_be_expanded(swap, folder):
+    start(Remembering(5), config_for(swap)).save_checkpoint(folder)
+    engine = start(Remembering(1), config_for(swap))
+    engine.load_checkpoint(folder)
+    assert engine.module.seen.tolist() == [*range(5)]

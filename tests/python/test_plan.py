@@ -65,7 +65,8 @@ def test_real_configs_have_their_verdicts(real_configs):
         assert " ".join(str(each).split()[0] for each in (*words, schedule)) == expected, name
 
 
-def test_real_configs_train_once_they_are_filled_in(real_configs, swap):
+def test_real_configs_train_once_they_are_filled_in(real_configs, swap, monkeypatch):
+    monkeypatch.chdir(swap.parent)  # for their reports
     by_key = {"betas": [0.9, 0.99], "enabled": False, "train_batch_size": None}
     for name in ACCEPTED:
         config = {"optimizer": {"type": "Adam"}}
@@ -78,6 +79,8 @@ def test_real_configs_train_once_they_are_filled_in(real_configs, swap):
             section[key] = by_key.get(key, 1) if value == "auto" else value
             if key == "nvme_path":
                 section[key] = swap
+            elif key in ("output_path", "output_file"):
+                section[key] = key
         config["train_batch_size"] = None
         engine = overspill.initialize(model=mlp(8), config=config)[0]
         train(engine, engine.gradient_accumulation_steps())

@@ -57,6 +57,8 @@ def test_disagreement_failure_and_death_are_named(swap):
         assert "stage = 3, but rank 1 has zero_optimization.stage = 2" in output
         assert "model: RankError: the ranks disagree on their tensors" in output
         assert "but rank 1 has weight (fp32, 5 x 3" in output
+        assert "buffers: RankError: the ranks disagree on their buffers" in output
+    assert "state: RankError: rank 0 failed" in second
     assert "path: RankError: rank 1 failed:" in first
     assert "path: StorageError" in second
     assert "death: RankError: another rank has ended" in first

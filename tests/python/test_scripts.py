@@ -1,5 +1,6 @@
 """What DeepSpeed scripts call on the engine and around it."""
 
+import json
 import logging
 import re
 from pathlib import Path
@@ -234,3 +235,59 @@ def test_setting_a_master_sets_the_rounded_weight(swap):
     utils.safe_set_full_fp32_param(model[0].bias, torch.full([200], 1.001))
     assert_same(utils.safe_get_full_fp32_param(model[0].bias), torch.full([200], 1.001))
     assert model[0].bias.tolist() == [1] * 200
+
+
+def test_the_two_kinds_of_backward_are_not_mixed_up(swap):
+    engine = start(mlp(), config_for(swap, gradient_accumulation_steps=2))
+    plain = mlp()
+    loss_of(plain).backward()
+    engine.backward(loss_of(engine))
+    engine.zero_grad()
+    for _ in range(2):
+        loss_of(engine).backward()
+        engine.step()
+    norm = torch.nn.utils.get_total_norm([p.grad for p in plain.parameters()])
+    assert engine.get_global_grad_norm() == pytest.approx(float(norm), rel=1e-5)
+    engine.backward(loss_of(engine))
+    engine.step()
+    loss_of(engine).backward()
+    with pytest.raises(InputError, match="use one of them"):
+        engine.step()
+
+
+def test_the_optimizer_s_own_steps_count_and_a_forgotten_schedule_warns(swap):
+    engine = start(mlp(), json.dumps(config_for(str(swap), scheduler={"type": "WarmupLR"})))
+    loss_of(engine).backward()
+    engine.optimizer.step()
+    loss_of(engine).backward()
+    with pytest.warns(UserWarning, match="scheduler has not moved"):
+        engine.optimizer.step()
+    assert engine.global_steps == 2
+
+
+def test_replaced_parameters_do_not_pass_for_training(swap):
+    engine = start(mlp(), config_for(swap))
+    engine.module.load_state_dict(mlp().state_dict(), assign=True)
+    with pytest.raises(InputError, match="assign=True"):
+        train(engine)
+
+
+def test_parameters_over_the_same_memory_are_refused(swap):
+    with overspill.zero.Init(config=config_for(swap)):
+        tied = mlp()
+        tied[1].weight.data = tied[0].weight.data
+    overlapping = mlp()
+    overlapping[1].bias = torch.nn.Parameter(overlapping[0].weight.data[3])
+    for model in (tied, overlapping):
+        with pytest.raises(overspill.UnsupportedError, match="same memory"):
+            start(model, config_for(swap))
+
+
+def test_quantised_weights_are_refused_by_name(swap):
+    class Params4bit(torch.nn.Parameter):
+        pass
+
+    model = mlp()
+    model[0].weight = Params4bit(torch.zeros(9, dtype=torch.uint8), requires_grad=False)
+    with pytest.raises(overspill.UnsupportedError, match=r"0\.weight is a Params4bit.*quantised"):
+        start(model, config_for(swap))
