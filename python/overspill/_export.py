@@ -54,11 +54,17 @@ def copy_state(module: torch.nn.Module, skip_frozen: bool, folder: str | None) -
     return _copy_tensors(state, Tensor, folder)
 
 
+def _embeddings_of(model: Any, side: str) -> set[Tensor]:
+    try:
+        return set(getattr(model, f"get_{side}_embeddings")().parameters())
+    except (AttributeError, NotImplementedError):  # it has none
+        return set()
+
+
 def adapter_state(model: Any) -> dict[str, Any]:
     """A peft model's `state_dict` without its frozen base, but with what else peft may save:
     frozen adapters, and embeddings, which may have been resized."""
-    getters = (getattr(model, f"get_{side}_embeddings", None) for side in ("input", "output"))
-    kept = {p for get in getters if get and get() is not None for p in get().parameters()}
+    kept = _embeddings_of(model, "input") | _embeddings_of(model, "output")
     unwanted = {
         name
         for name, p in model.named_parameters(remove_duplicate=False)

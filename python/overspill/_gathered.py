@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import _core
 from ._errors import InputError
+from ._lazy import Source
 from ._paged import PagedTensor, is_whole, plain
 
 _paged_data: Any = vars(PagedTensor)["data"]
@@ -18,6 +19,8 @@ _paged_data: Any = vars(PagedTensor)["data"]
 
 class GatheredTensor(PagedTensor):
     """Gives out real memory, on which its operators then run too. Autograd sees no change."""
+
+    is_twin = False  # of a gathered parameter, and not one itself
 
     def _memory(self) -> Tensor:
         if self._source.kept is None:
@@ -44,7 +47,15 @@ class GatheredTensor(PagedTensor):
         _paged_data.__set__(self, values)
 
     def detach(self) -> Tensor:
-        return self._memory()
+        memory, slot = self._memory(), self._source.slot
+        if not slot.store.building:
+            return memory
+        # nn.Parameter(self), as in weight_norm, insists on this type. zero.Init pages the result.
+        source = Source(slot)
+        source.kept = memory.view(-1)
+        twin = GatheredTensor(source, self)
+        twin.is_twin = True
+        return twin
 
     def data_ptr(self) -> int:  # type: ignore[override]
         return self._memory().data_ptr()
@@ -106,6 +117,8 @@ class GatheredParameters:
             ranks = parameter._source.slot.store.config.ranks
             if (self._modifier_rank or 0) not in range(ranks):
                 raise InputError(f"modifier_rank is {self._modifier_rank}, of {ranks} ranks")
+        # Ranks may list them in different orders, as from a set.
+        paged.sort(key=lambda p: (p._source.slot.store.number, p._source.slot.id))
         try:
             for parameter in dict.fromkeys(paged):
                 parameter.__class__ = GatheredTensor

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import ctypes
 import gc
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +21,7 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 _TRIM_EVERY_BYTES = 16 * 2**20
 
 
+_store_numbers = itertools.count()
 _open_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 
@@ -50,6 +52,8 @@ class Store:
         self.backward_is_ours = False
         self.backward_factor: float | None = None  # by which `scale` multiplied the loss in hand
         self._synced_backward = -1
+        self.number = next(_store_numbers)  # the same on every rank
+        self.building = False  # inside zero.Init
         self.committed = False
         self.retired = False  # by its engine, so that only its tensors still need it
         self.slot_count = 0

@@ -70,10 +70,11 @@ class Init(ContextDecorator):
                 self._page(module, name, parameter)
 
     def _page(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        if not can_page(parameter):
+        if not (can_page(parameter) or vars(parameter).pop("is_twin", False)):
             return
         if self._store is None or self._store.committed:
             self._store = Store(self._config, default_device())
+        self._store.building = bool(self._hooks)
         dtype = self._config.dtype_for(parameter)
         if self._dtype and parameter.is_floating_point():
             dtype = self._dtype
@@ -96,6 +97,8 @@ class Init(ContextDecorator):
             self._hooks.pop().remove()
         # The parameters keep the store alive, and it should end with them.
         if not self._hooks:
+            if self._store:
+                self._store.building = False
             self._store = None
             if self._bar is not None:
                 self._bar.close()

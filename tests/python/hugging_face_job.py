@@ -182,6 +182,9 @@ def stage2(folder):
     chosen = settings(folder, stock_config(stage=2))
     trainer = transformers.Trainer(load(), chosen, train_dataset=token_rows(32, 0))
     trainer.train()
+    if trainer.args.should_save:
+        trainer.model.save_pretrained(folder / "direct")
+    trainer.accelerator.wait_for_everyone()
     return results_of(trainer, folder)
 
 

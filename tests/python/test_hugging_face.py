@@ -75,6 +75,10 @@ def test_experts_are_saved_in_the_hub_s_layout(runs):
     assert not any(loading.values())
 
 
+def test_below_stage_3_one_rank_can_save_alone(runs):
+    assert_same_files(runs, "stage2/direct")
+
+
 def test_generation_during_and_after_training(runs):
     ours, plain = results(runs, "experts")
     assert len(ours["tokens"]) == 5
@@ -115,6 +119,12 @@ with pytest.raises(overspill.InputError, match="before the script's other import
     overspill.enable()
 del sys.modules["deepspeed"]
 
+shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "conv_dim": [8] * 7}
+sound = torch.randn(1, 999)
+speech = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**shape))
+speech.eval().save_pretrained(sys.argv[1] + "3")
+heard = speech(sound).last_hidden_state
+
 overspill.enable()
 overspill.enable()
 import deepspeed
@@ -123,6 +133,7 @@ with pytest.raises(ImportError, match="deepspeed.moe is a part of DeepSpeed"):
     import deepspeed.moe.layer
 with pytest.raises(ImportError, match="deepspeed.ops.adam.ZenFlowCPUAdam is a part"):
     from deepspeed.ops.adam import ZenFlowCPUAdam
+assert importlib.util.find_spec("deepspeed.moe") is None
 with pytest.raises(AttributeError, match="deepspeed.init_inference is a part"):
     deepspeed.init_inference
 
@@ -133,6 +144,19 @@ row = torch.arange(8)
 trainer = Trainer(llama(), arguments, train_dataset=[{"input_ids": row, "labels": row}])
 trainer.train()
 assert trainer.model_wrapped.stats()["applied_steps"] == 1
+trainer.model.save_pretrained(sys.argv[1] + "2", True, trainer.model.state_dict())
+
+speech = transformers.AutoModel.from_pretrained(sys.argv[1] + "3")
+assert {type(p).__name__ for p in speech.parameters()} == {"PagedTensor"}
+assert_same(speech(sound).last_hidden_state, heard)
+
+vision = transformers.ResNetModel(transformers.ResNetConfig(hidden_sizes=[8], depths=[1]))
+vision = peft.get_peft_model(vision, peft.LoraConfig(target_modules=["convolution"]))
+start(vision, config_for(sys.argv[1])).module.save_pretrained(sys.argv[1] + "2")
+
+arguments = TrainingArguments(sys.argv[1] + "2", deepspeed=config, optim="sgd")
+with pytest.raises(overspill.UnsupportedError, match="SGD"):
+    Trainer(llama(), arguments, train_dataset=[{"input_ids": row, "labels": row}]).train()
 """
 
 

@@ -45,6 +45,9 @@ def run_rank(swap):
         with overspill.zero.Init(config=config):
             model = mlp()
         one_rank_edits(model, 0)
+        in_own_order = [*model.parameters()][:: -1 if dist.get_rank() else 1]
+        with overspill.zero.GatheredParameters(in_own_order, modifier_rank=0):
+            pass
         engine = start(model, config)
         one_rank_edits(model, 10)
         engine.backward(loss_of(engine, dist.get_rank()))

@@ -3,6 +3,7 @@
 import importlib.abc
 import importlib.machinery
 import importlib.metadata
+import importlib.util
 import sys
 from collections.abc import Iterable, Sequence
 from importlib.machinery import ModuleSpec
@@ -32,9 +33,12 @@ class _StandIn(importlib.metadata.DistributionFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
         if name.partition(".")[0] != "deepspeed":
             return None
-        if name not in modules.CONTENTS:
-            raise ModuleNotFoundError(_lacking(name))
-        return ModuleSpec(name, self, origin="overspill", is_package=True)
+        if name in modules.CONTENTS:
+            return ModuleSpec(name, self, origin="overspill", is_package=True)
+        # A check for an optional part wants an answer, and an import wants the reason.
+        if sys._getframe(2).f_code is importlib.util.find_spec.__code__:
+            return None
+        raise ModuleNotFoundError(_lacking(name))
 
     def exec_module(self, module: ModuleType) -> None:
         def find_member(member: str) -> ModuleType:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -36,32 +37,41 @@ def _adapt_state(module: ModuleType) -> None:
 def _streaming(save: Callable[..., Any], adapted: bool) -> Callable[..., Any]:
     """`save_pretrained` wants the whole model in memory, so give it memory that is on disk."""
 
+    _, *names = inspect.signature(save).parameters
+
     @functools.wraps(save)
     def save_paged(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         paged = [p for p in model.parameters() if isinstance(p, PagedTensor)]
         if not paged:
             return save(model, *args, **kwargs)
         store = paged[0]._source.slot.store
+        # By name, so that `state_dict` is found wherever it was given.
+        kwargs |= dict(zip(names, args, strict=False))
         state = kwargs.get("state_dict")
         if state is None:
             # Accelerate gives rank 0 the whole state, and the others None.
             if "state_dict" in kwargs and rank() > 0:
                 return None
             state = adapter_state(model) if adapted else model.state_dict()
-        # Inside GatheredParameters one rank may be saving alone.
-        gathered = any(isinstance(p, GatheredTensor) for p in paged)
-        together = not gathered and any(isinstance(v, PagedTensor) for v in state.values())
+        # A rank that has the whole weights may be saving alone.
+        whole = store.config.stage < 3 or any(isinstance(p, GatheredTensor) for p in paged)
+        together = not whole and any(isinstance(v, PagedTensor) for v in state.values())
         try:
             if together and rank() > 0:
                 return None
             kwargs["state_dict"] = whole_state(state)
             with SpillCopies(store.swap_folder()):
-                return save(model, *args, **kwargs)
+                return save(model, **kwargs)
         finally:
             if together:
                 store.sync()
 
     return save_paged
+
+
+def _adapt_accelerator(module: ModuleType) -> None:
+    """With offload, Accelerate would turn any optimizer into Adam, even SGD."""
+    vars(module)["map_pytorch_optim_to_deepspeed"] = lambda optimizer: optimizer
 
 
 def _adapt_models(module: ModuleType) -> None:
@@ -75,6 +85,7 @@ def _adapt_peft(module: ModuleType) -> None:
 
 
 ADAPTERS: dict[str, Callable[[ModuleType], None]] = {
+    "accelerate.accelerator": _adapt_accelerator,
     "accelerate.state": _adapt_state,
     "transformers.modeling_utils": _adapt_models,
     "peft.peft_model": _adapt_peft,
