@@ -33,7 +33,7 @@ def timed(work: Callable[[], object]) -> tuple[float, int, int]:
 
 def fio_seconds(folder: Path, read: int, written: int, new_file: bool) -> float:
     """Its best for reading and writing that much at once. A new file is synced, as a save's is."""
-    times = []
+    times: list[float] = []
     for block in ("1m", "4m"):
         command = ["fio", "--ioengine=io_uring", "--direct=1", "--iodepth=16", f"--bs={block}"]
         command += ["--output-format=json", f"--directory={folder}"]

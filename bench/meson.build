@@ -11,7 +11,7 @@ bench_library = static_library(
     'raw_gpu.c',
     'raw_memory.c',
     'step.c',
-    'team.c',
+    'workers.c',
     'workload.c',
   ),
   # A slow loop here would lower the limits and lengthen the steps.

@@ -5,7 +5,7 @@
 #include "base/size.h"
 #include "bench/defaults.h"
 #include "bench/loops.h"
-#include "bench/team.h"
+#include "bench/workers.h"
 #include "swap/host_memory.h"
 
 #include <assert.h>
@@ -68,7 +68,7 @@ static osp_status run_traffic(traffic *run, uint64_t lanes) {
         ((uint32_t *)memory)[i] = scramble(i);
     run->buffers = memory;
     run->start = clock_seconds();
-    osp_status status = team_run(lanes, run_lane, run);
+    osp_status status = workers_run(lanes, run_lane, run);
     host_unmap(memory, bytes);
     return status;
 }

@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "base/size.h"
 #include "bench/loops.h"
-#include "bench/team.h"
+#include "bench/workers.h"
 
 #include <stdatomic.h>
 
@@ -34,7 +34,7 @@ static osp_status modify_pieces(void *context, size_t member) {
 osp_status raw_memory_rate(void *buffer, uint64_t bytes, uint64_t threads, double *rate) {
     memory_pass pass = {.buffer = buffer, .bytes = bytes};
     double start = clock_seconds();
-    TRY(team_run(threads, modify_pieces, &pass));
+    TRY(workers_run(threads, modify_pieces, &pass));
     *rate = 2 * (double)bytes / (clock_seconds() - start);
     return OSP_OK;
 }

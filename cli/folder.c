@@ -1,6 +1,7 @@
 #include "cli/folder.h"
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/size.h"
 
 #include <errno.h>
@@ -40,4 +41,12 @@ osp_status folder_examine(const char *folder, folder_facts *facts) {
     for (size_t i = 0; i < LENGTH(network_kinds); i++)
         facts->on_network |= kind == network_kinds[i];
     return OSP_OK;
+}
+
+void folder_warn(const folder_facts *facts) {
+    if (facts->in_ram || facts->on_network)
+        log_line(OSP_LOG_WARNING, "%s is %s", facts->nearest.text,
+                 facts->in_ram
+                     ? "in RAM, so swap there would use up the memory that it should spare"
+                     : "on the network or FUSE, so swap there would be slow");
 }

@@ -10,3 +10,6 @@ typedef struct {
 } folder_facts;
 
 osp_status folder_examine(const char *folder, folder_facts *facts);
+
+/* Warns if it would make a poor nvme_path. */
+void folder_warn(const folder_facts *facts);

@@ -1,7 +1,6 @@
 /* overspill info: what this machine offers, and what to do about what it lacks. */
 #include "aio/queue.h"
 #include "base/error.h"
-#include "base/log.h"
 #include "cli/command.h"
 #include "cli/folder.h"
 #include "src/config/phrase.h"
@@ -70,9 +69,7 @@ static void report_disk(report *out, const char *folder, const folder_facts *fac
                                            : NULL;
     report_finding(out, "file_system", "file system", kind ? kind : "local",
                    kind ? "choose an nvme_path on a local NVMe drive" : NULL);
-    if (kind)
-        log_line(OSP_LOG_WARNING, "%s is %s, so as an nvme_path it %s", folder, kind,
-                 facts->in_ram ? "would use up the memory that it should spare" : "would be slow");
+    folder_warn(facts);
     volume *trial;
     if (volume_open(&(const char *){facts->nearest.text}, 1, &trial) != OSP_OK) {
         report_finding(out, "direct_io", "direct I/O", osp_last_error(),
@@ -109,9 +106,14 @@ static void report_transports(report *out) {
                    : fabric_has_nccl
                        ? "PyTorch brings its own; C trainers on several GPUs need libnccl2"
                        : "for several GPUs, install nvcc and nccl.h, and build again");
-    bool has_mpi = dlopen(MPI_LIBRARY, RTLD_LAZY | RTLD_LOCAL);
-    report_finding(out, "mpi", "Open MPI", has_mpi ? "yes" : "no " MPI_LIBRARY,
-                   has_mpi ? NULL : "only mpirun needs it: install openmpi-bin, or use torchrun");
+    if (!OSP_HAS_MPI_MODULE)
+        report_finding(out, "mpi", "Open MPI", "not built in",
+                       "only mpirun needs it: install libopenmpi-dev, and build again");
+    else if (!dlopen(MPI_LIBRARY, RTLD_LAZY | RTLD_LOCAL))
+        report_finding(out, "mpi", "Open MPI", "no " MPI_LIBRARY,
+                       "only mpirun needs it: install openmpi-bin");
+    else
+        report_word(out, "mpi", "Open MPI", "yes");
 }
 
 static error_t parse_option(int key, char *text, struct argp_state *state) {

@@ -1,10 +1,10 @@
 #include "cli/outline.h"
 
 #include "base/error.h"
+#include "base/log.h"
 #include "src/checkpoint/json.h"
 #include "src/checkpoint/paths.h"
-#include "src/config/json.h"
-#include "src/config/keys.h"
+#include "src/config/values.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -38,6 +38,8 @@ static osp_status read_sizes(const char *file, const cJSON *top, outline *self) 
     uint64_t width = size_in(json, WORDS("hidden_size", "n_embd"), 0);
     uint64_t heads = size_max(1, size_in(json, WORDS("num_attention_heads", "n_head"), 1));
     uint64_t head_width = size_in(json, WORDS("head_dim"), width / heads);
+    bool has_heads = json_find(json, "num_attention_heads") || json_find(json, "n_head");
+    bool one_key = cJSON_IsTrue(json_find(json, "multi_query"));
     const cJSON *tied = json_find(top, "tie_word_embeddings");
     *self = (outline){
         .width = width,
@@ -45,7 +47,7 @@ static osp_status read_sizes(const char *file, const cJSON *top, outline *self) 
         .vocabulary = size_in(json, WORDS("vocab_size"), 0),
         .positions = size_in(json, WORDS("n_positions"), 0),
         .query_width = heads * head_width,
-        .key_width = size_in(json, WORDS("num_key_value_heads"), heads) * head_width,
+        .key_width = size_in(json, WORDS("num_key_value_heads"), one_key ? 1 : heads) * head_width,
         .inner_width = size_in(json, WORDS("moe_intermediate_size", "intermediate_size", "n_inner"),
                                4 * width),
         .inner_matrices = is_gated(json) ? 3 : 2,
@@ -53,10 +55,11 @@ static osp_status read_sizes(const char *file, const cJSON *top, outline *self) 
         .active_experts = size_in(json, WORDS("num_experts_per_tok"), 1),
         .tied = !tied || cJSON_IsTrue(tied),
     };
-    if (!self->width || !self->layers || cJSON_IsTrue(json_find(top, "is_encoder_decoder")))
+    if (!self->width || !self->layers || !has_heads ||
+        cJSON_IsTrue(json_find(top, "is_encoder_decoder")))
         return FAIL(OSP_ERROR_INPUT,
-                    "%s does not describe one stack of transformer layers by hidden_size and "
-                    "num_hidden_layers; give its size with --params",
+                    "%s does not describe one stack of transformer layers by hidden_size, "
+                    "num_hidden_layers and num_attention_heads; give its size with --params",
                     file);
     uint64_t all = width | self->vocabulary | self->positions | self->query_width |
                    self->key_width | self->inner_width | self->experts | self->active_experts;
@@ -67,6 +70,14 @@ static osp_status read_sizes(const char *file, const cJSON *top, outline *self) 
                     "%s has a size that is not a whole number, or is past the limits of %d layers, "
                     "%d for any width, and 1e13 parameters",
                     file, MOST_LAYERS, MOST_SIZE - 1);
+    const cJSON *kind = json_find(json, "model_type");
+    if (!kind || !value_is_one_of(
+                     kind, WORDS("llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gpt2")))
+        log_line(
+            OSP_LOG_WARNING,
+            "%s is sized as a plain transformer, which its kind may not be: check the count of "
+            "parameters, and give --params if it is off",
+            file);
     return OSP_OK;
 }
 

@@ -67,8 +67,6 @@ static void check_request(struct argp_state *state, const plan_request *request)
         argp_error(state, "give the path of one config, or --keys");
     if (request->has_options && !job->model == !job->parameters)
         argp_error(state, "give either --model or --params");
-    if (job->nodes && job->ranks % job->nodes)
-        argp_error(state, "--ranks counts those of all nodes, so it must be a multiple of --nodes");
 }
 
 static error_t parse_option(int key, char *text, struct argp_state *state) {

@@ -6,18 +6,12 @@
 
 #include <inttypes.h>
 #include <stdio.h>
-#include <string.h>
 
 #define TRAINERS "the trainer's choice"
 
-/* Whether a trainer is to fill in any key whose path holds `part`. */
-static bool awaits(const osp_config *config, const char *part) {
-    return strstr(config->unfilled.text, part);
-}
-
 static void report_setting(report *out, const osp_config *config, const char *key,
                            const char *label, double number) {
-    if (awaits(config, key))
+    if (config_awaits(config, key))
         report_word(out, key, label, TRAINERS);
     else
         report_number(out, key, label, number == (double)(int64_t)number ? AS_COUNT : AS_REAL,
@@ -32,11 +26,12 @@ static phrase precision(const osp_config *config) {
                              scaler->initial_scale);
     if (config->training.dtype == OSP_BF16)
         return phrase_format("bf16 with fp32 master weights");
-    return phrase_format(awaits(config, "16.enabled") ? TRAINERS : "fp32");
+    return phrase_format(config_awaits(config, "16.enabled") ? TRAINERS : "fp32");
 }
 
 static osp_status report_batch(report *out, const osp_config *config) {
-    if (awaits(config, "batch_size") || awaits(config, "gradient_accumulation_steps")) {
+    if (config_awaits(config, "batch_size") ||
+        config_awaits(config, "gradient_accumulation_steps")) {
         report_word(out, "batch", "batch", TRAINERS);
         return OSP_OK;
     }
@@ -65,7 +60,7 @@ static void report_optimizer(report *out, const osp_config *config) {
 
 static phrase learning_rate(const osp_config *config) {
     const osp_schedule *schedule = &config->training.schedule;
-    if (awaits(config, "scheduler.") || awaits(config, "params.lr"))
+    if (config_awaits(config, "scheduler.") || config_awaits(config, "params.lr"))
         return phrase_format(TRAINERS);
     bool own_peak = schedule->kind == OSP_SCHEDULE_DECAY ||
                     json_find(config->tree, "scheduler.params.warmup_max_lr");
@@ -106,9 +101,9 @@ static void report_placement(report *out, const osp_config *config) {
     report_section(out, "placement", "Placement (spare memory above a tier caches it)");
     report_setting(out, config, "stage", "ZeRO stage", config->training.stage);
     report_word(out, "weights", "weights",
-                home(&swap->weights, awaits(config, "offload_param.")).text);
+                home(&swap->weights, config_awaits(config, "offload_param.")).text);
     report_word(out, "state", "gradients and optimizer state",
-                home(&swap->optimizer, awaits(config, "offload_optimizer.")).text);
+                home(&swap->optimizer, config_awaits(config, "offload_optimizer.")).text);
     report_word(out, "activations", "saved activations",
                 config->training.cpu_checkpointing ? "paged" : "device memory");
     report_budget(out, "host_memory", "host memory, per rank", swap->host_bytes);

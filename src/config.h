@@ -37,6 +37,9 @@ osp_status adam_check_groups(const osp_adam *groups, size_t count);
 /* Refuses a list of unfilled keys, unless it is empty. */
 osp_status unfilled_refuse(const phrase *unfilled);
 
+/* Whether a trainer is to fill in any key whose path holds `part`. */
+bool config_awaits(const osp_config *config, const char *part);
+
 /* The count of ranks that the batch sizes leave, or 0 if they leave it open. */
 static inline int config_implied_ranks(const osp_config *config) {
     int64_t each = config->training.micro_batch_size * config->training.accumulation_steps;

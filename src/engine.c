@@ -193,7 +193,7 @@ static osp_status commit(osp_engine *engine) {
         plan_machine machine;
         TRY(pager_survey(&engine->pager, &machine));
         uint64_t passes = (uint64_t)engine->training.accumulation_steps;
-        TRY(pager_commit(&engine->pager, &machine, passes, passes > 1));
+        TRY(pager_commit(&engine->pager, &machine, passes, shard_sums(&engine->training, 1)));
     }
     log_placement(engine);
     return OSP_OK;

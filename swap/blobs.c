@@ -143,6 +143,7 @@ static osp_status read_ahead(blobs *self) {
 static osp_status copy_with_device(blobs *self, void *to, const void *from, uint64_t bytes,
                                    bool upload) {
     device *dev = store_of(self)->device;
+    assert(to && from);
     if (dev->is_host) {
         memcpy(to, from, bytes);
         return OSP_OK;

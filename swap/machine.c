@@ -5,6 +5,7 @@
 #include <ctype.h>
 #include <limits.h>
 #include <numa.h>
+#include <pthread.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -113,6 +114,9 @@ machine_site machine_choose_site(int wanted_node) {
     if (sched_getaffinity(0, sizeof site.cpus, &site.cpus) != 0)
         for (long cpu = 0; cpu < sysconf(_SC_NPROCESSORS_ONLN) && cpu < CPU_SETSIZE; cpu++)
             CPU_SET(cpu, &site.cpus);
+    /* libnuma fills its tables at their first use, without a lock. */
+    static pthread_mutex_t numa_lock = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&numa_lock);
     if (numa_available() >= 0)
         site.node = wanted_node >= 0 ? wanted_node : numa_node_of_cpu(sched_getcpu());
     cpu_set_t near;
@@ -120,6 +124,7 @@ machine_site machine_choose_site(int wanted_node) {
     for (int cpu = 0; site.node >= 0 && cpu < CPU_SETSIZE; cpu++)
         if (CPU_ISSET(cpu, &site.cpus) && numa_node_of_cpu(cpu) == site.node)
             CPU_SET(cpu, &near);
+    pthread_mutex_unlock(&numa_lock);
     if (CPU_COUNT(&near) > 0)
         site.cpus = near;
     site.cores = (uint32_t)CPU_COUNT(&site.cpus);

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ._errors import UnsupportedError, announce
+from ._errors import InputError, UnsupportedError, announce
 
 if TYPE_CHECKING:
     from ._engine import Engine
@@ -26,6 +26,14 @@ def _section(config: dict[str, Any], name: str) -> dict[str, Any] | None:
     return {key: value for key, value in section.items() if value not in (None, "auto", "")}
 
 
+@contextlib.contextmanager
+def _blaming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{key} cannot be written: {error}") from error
+
+
 class _Board:
     """The curves that DeepSpeed writes, under its tags."""
 
@@ -36,7 +44,8 @@ class _Board:
             message = "tensorboard.enabled needs the package: pip install tensorboard"
             raise UnsupportedError(message) from error
         parts = settings.get("output_path", ""), settings.get("job_name", "DeepSpeedJobName")
-        self._writer = SummaryWriter(os.path.expanduser(os.path.join(*parts)))
+        with _blaming("tensorboard.output_path"):
+            self._writer = SummaryWriter(os.path.expanduser(os.path.join(*parts)))
 
     def write(self, figures: dict[str, float], samples: int) -> None:
         for name, value in figures.items():
@@ -48,10 +57,13 @@ class _Profiler:
     """Counts one step's floating-point operations with PyTorch's counter."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
-        self.step = settings.get("profile_step", 1)
+        self.step = max(1, settings.get("profile_step", 1))
         depth = settings.get("module_depth", -1) if settings.get("detailed", True) else 0
         self._depth = None if depth < 0 else depth + 1
-        self._file = settings.get("output_file")
+        self._file = os.path.expanduser(settings.get("output_file", ""))
+        if self._file:
+            with _blaming("flops_profiler.output_file"):
+                open(self._file, "a").close()
         self._counts: Counter[str] = Counter()
 
     @contextlib.contextmanager
@@ -66,13 +78,15 @@ class _Profiler:
     def report(self, seconds: float) -> None:
         total = self._counts.pop("Global", 0)
         lines = [f"step {self.step}: {total:.4g} FLOP in {seconds:.3g} s on each rank"]
+        lines.append("the forward pass, by module:" if total else "none ran through the engine")
+        forward = max(self._counts.values(), default=0)
         for module, count in self._counts.items():
             if count and (self._depth is None or module.count(".") < self._depth):
-                lines.append(f"{count:10.4g} {count / total:6.1%}  {module}")
+                lines.append(f"{count:10.4g} {count / forward:6.1%}  {module}")
         if not self._file:
             announce("%s", "\n".join(lines))
             return
-        with open(os.path.expanduser(self._file), "w") as file:
+        with open(self._file, "w") as file:
             print(*lines, sep="\n", file=file)
 
 
@@ -117,8 +131,8 @@ class Monitor:
             announce("step %d (%d skipped): lr %s, gradient norm %.4g", *figures)
         if not (self._breaks_down or self._profiler or self._board):
             return
-        times = self._take_times(engine)
-        if self._breaks_down and (prints or interval is None):
+        timed, times = self._since > 0, self._take_times(engine)
+        if self._breaks_down and timed and (prints or interval is None):
             announce(
                 "step %d took %.3f s: compute %.3f; waiting on disk %.3f, copies %.3f, ranks %.3f, "
                 "the update %.3f",

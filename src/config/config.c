@@ -165,6 +165,10 @@ osp_status unfilled_refuse(const phrase *unfilled) {
                 unfilled->text);
 }
 
+bool config_awaits(const osp_config *config, const char *part) {
+    return strstr(config->unfilled.text, part);
+}
+
 osp_status osp_config_check_filled(const osp_config *config) {
     if (!config)
         return FAIL(OSP_ERROR_INPUT, "osp_config_check_filled was given NULL");

@@ -35,3 +35,8 @@ static inline uint64_t ranks_window_bytes(int stage, uint64_t all_bytes, uint64_
     uint64_t wish = size_max(RANK_WINDOW_UNITS * largest_bytes, device_bytes / 4);
     return stage < 3 ? all_bytes : size_min(all_bytes, wish);
 }
+
+/* Whether a shard's own gradient is a sum of several deliveries. */
+static inline bool shard_sums(const osp_training *training, uint64_t rank_count) {
+    return training->accumulation_steps > 1 && !(rank_count > 1 && ranks_sum_whole(training));
+}

@@ -206,7 +206,8 @@ static osp_status plan_and_reserve(osp_engine *engine) {
     /* No rank takes memory until all have seen how much there is. */
     TRY(team_check(&self->team));
     uint64_t passes = (uint64_t)engine->training.accumulation_steps;
-    TRY(pager_commit(local, &machine, passes, passes > 1 && !ranks_sum_whole(&engine->training)));
+    TRY(pager_commit(local, &machine, passes,
+                     shard_sums(&engine->training, (uint64_t)engine->rank_count)));
     r.counting = false;
     TRY(reserve_all(&r));
     TRY(window_open(&self->window, &local->store, window_bytes(engine)));

@@ -114,7 +114,7 @@ static void refuse_each_call(refusal_kind kind) {
     for (bool came = true; came;) {
         static outcome ignored[2];
         saves = -1;
-        refuse_call(kind, ++number);
+        refuse_call(kind, number += 10 / SEEDS(10));
         osp_status status = job(ignored, &saves);
         bool named = strlen(osp_last_error()) > 10;
         finish();
@@ -126,7 +126,8 @@ static void refuse_each_call(refusal_kind kind) {
         if (status != OSP_OK && (saves == 0 || saves == 1))
             expect_a_whole_checkpoint(number);
     }
-    cr_assert(errors > 20 && number > (uint64_t)errors + 20, "%d of %" PRIu64, errors, number);
+    cr_assert(errors > SEEDS(20) && number > (uint64_t)errors + 20, "%d of %" PRIu64, errors,
+              number);
 }
 
 Test(refusals, of_any_allocation, .timeout = 600) {

@@ -15,7 +15,9 @@ FAMILIES = {
     "mixtral": transformers.MixtralConfig(**SHAPE, intermediate_size=300, num_key_value_heads=4),
     "gpt2": transformers.GPT2Config(),
     "gemma": transformers.GemmaConfig(),
-    "qwen": transformers.Qwen2Config(),
+    "mistral": transformers.MistralConfig(),
+    "qwen2": transformers.Qwen2Config(),
+    "qwen3": transformers.Qwen3Config(),
 }
 ELSEWHERE = ["--gpu-memory", "80GB", "--ram", "512GB", "--cores", 64, "--disk-rate", "12GB"]
 
@@ -84,6 +86,8 @@ def test_a_job_that_does_not_fit_is_told_what_would(tmp_path):
     config = saved(config_for(tmp_path, overspill={}), tmp_path)
     done = run("plan", config, "--params", "70e9", *ELSEWHERE, "--disk-space", "100GB")
     assert "of disk on each node" in done.stderr
+    done = run("plan", config, "--params", "70e9", *ELSEWHERE, "--tokens", 65536)
+    assert "even with checkpoints" in done.stderr
 
 
 def test_bad_models_are_refused(tmp_path):
@@ -92,7 +96,7 @@ def test_bad_models_are_refused(tmp_path):
     assert_refused(run("plan", config, "--ranks", 2), "either --model or --params")
     transformers.T5Config().save_pretrained(tmp_path)
     assert_refused(run("plan", config, "--model", tmp_path), "--params")
-    (tmp_path / "config.json").write_text('{"hidden_size": 8, "num_hidden_layers": 1e12}')
+    (tmp_path / "config.json").write_text('{"n_embd": 8, "n_head": 1, "n_layer": 1e12}')
     assert_refused(run("plan", config, "--model", tmp_path), "past the limits")
 
 
@@ -107,4 +111,4 @@ def test_info_examines_a_folder_without_making_it(swap):
 
 @pytest.mark.skipif(" /dev/shm tmpfs" not in Path("/proc/mounts").read_text(), reason="no tmpfs")
 def test_info_warns_of_tmpfs():
-    assert "warning: /dev/shm/swap is in RAM" in run("info", "/dev/shm/swap").stderr
+    assert "warning: /dev/shm is in RAM" in run("info", "/dev/shm/swap").stderr

@@ -1,4 +1,6 @@
 /* What Criterion needs to run under the sanitizers, and to fail when they find something. */
+#include <criterion/criterion.h>
+#include <criterion/hooks.h>
 #include <stdlib.h>
 
 #define HOOK __attribute__((visibility("default")))
@@ -18,6 +20,20 @@ const char *__tsan_default_options(void) {
 
 const char *__ubsan_default_options(void) {
     return "halt_on_error=1:abort_on_error=1:print_stacktrace=1";
+}
+
+/* Criterion's runner loses some of its timers. Tests run in other processes, which are checked. */
+static bool is_runner;
+
+ReportHook(POST_ALL)(struct criterion_global_stats *stats) {
+    (void)stats;
+    is_runner = true;
+}
+
+HOOK int __lsan_is_turned_off(void);
+
+int __lsan_is_turned_off(void) {
+    return is_runner;
 }
 
 #if defined(__SANITIZE_THREAD__) && defined(__x86_64__)

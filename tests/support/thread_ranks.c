@@ -198,6 +198,8 @@ rank_results run_ranks(job_shape shape, rank_main *each, void *context) {
     scratch_folder(); /* it is made at the first call, which must not race */
     rank_results results = {0};
     rank_thread threads[MOST_RANKS];
+    if (shape.size < 1)
+        abort();
     group *world = group_open(shape.size, patience_s);
     for (int rank = 0; rank < shape.size; rank++) {
         rank_thread *t = &threads[rank];

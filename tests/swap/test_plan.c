@@ -43,8 +43,19 @@ static size_t on_host(plane_kind kind, size_t first, size_t end) {
     return count;
 }
 
-Test(plan, caches_weights_then_gradients_then_state) {
+Test(plan, caches_weights_then_state_then_gradients) {
     for (uint64_t budget = WEIGHT_BYTES / 4; budget < 8 * WEIGHT_BYTES; budget += GIB / 2) {
+        make_with_host(budget);
+        cr_assert(on_host(PLANE_STATE, 0, COUNT) == 0 || on_host(PLANE_WEIGHTS, 0, COUNT) == COUNT);
+        cr_assert(on_host(PLANE_GRADIENT, 0, COUNT) == 0 ||
+                  on_host(PLANE_STATE, 0, COUNT) == COUNT);
+    }
+    cr_assert_eq(on_host(PLANE_GRADIENT, 0, COUNT), COUNT);
+}
+
+Test(plan, caches_summed_gradients_before_state) {
+    sums = true;
+    for (uint64_t budget = WEIGHT_BYTES / 4; budget < 9 * WEIGHT_BYTES; budget += GIB / 2) {
         make_with_host(budget);
         cr_assert(on_host(PLANE_GRADIENT, 0, COUNT) == 0 ||
                   on_host(PLANE_WEIGHTS, 0, COUNT) == COUNT);

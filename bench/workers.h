@@ -4,7 +4,7 @@
 
 #include <overspill/overspill.h>
 
-typedef osp_status (*team_task)(void *context, size_t member);
+typedef osp_status (*worker_task)(void *context, size_t member);
 
 /* Returns when every member has, with the first failure among them. */
-osp_status team_run(size_t members, team_task task, void *context);
+osp_status workers_run(size_t members, worker_task task, void *context);

@@ -1,4 +1,4 @@
-#include "cli/plan_machine.h"
+#include "cli/target.h"
 
 #include "bench/defaults.h"
 #include "bench/raw_disk.h"
@@ -34,6 +34,11 @@ static size_t find_drives(const swap_settings *settings, folder_facts *drives) {
     return count;
 }
 
+/* Another machine's memory implies another machine's disks. */
+static bool is_here(const plan_question *asked) {
+    return !asked->disk_bytes && !asked->ram_bytes && !asked->gpu_bytes;
+}
+
 static uint64_t own_gpu_bytes(void) {
     device *gpu;
     uint64_t bytes = 0;
@@ -65,11 +70,11 @@ target_machine target_survey(const plan_question *asked, const swap_settings *se
         .memory_rate = fmin(NODE_MEMORY_RATE, CORE_MEMORY_RATE * (double)cores) / sharers,
         .copy_rate = COPY_RATE,
     };
-    /* Another machine's memory implies another machine's disks. */
     folder_facts drives[VOLUME_MAX_FOLDERS];
-    bool is_here = !asked->disk_bytes && !asked->ram_bytes && !asked->gpu_bytes;
-    for (size_t i = is_here ? find_drives(settings, drives) : 0; i-- > 0;)
+    for (size_t i = is_here(asked) ? find_drives(settings, drives) : 0; i-- > 0;) {
+        folder_warn(&drives[i]);
         self.disk_bytes += drives[i].free_bytes;
+    }
     if (!self.disk_bytes)
         self.disk_bytes = UINT64_MAX;
     return self;
@@ -90,7 +95,7 @@ static double rate_of(const folder_facts *drive, io_choice io) {
 void target_time_disk(target_machine *self, const plan_question *asked,
                       const swap_settings *settings) {
     folder_facts drives[VOLUME_MAX_FOLDERS];
-    size_t count = asked->disk_rate > 0 ? 0 : find_drives(settings, drives);
+    size_t count = asked->disk_rate > 0 || !is_here(asked) ? 0 : find_drives(settings, drives);
     /* Stripes are even, so the slowest drive sets the pace. */
     double rate = count ? INFINITY : asked->disk_rate;
     for (size_t i = 0; i < count; i++)
