@@ -68,12 +68,13 @@ static uint64_t ranks_for(const osp_config *config, const plan_question *asked) 
 osp_status plan_report_job(report *out, const osp_config *config, const plan_question *asked) {
     planned_job job = {
         .storage = config->swap, .ranks = ranks_for(config, asked), .lora_rank = asked->lora_rank};
+    uint64_t ranks_per_node = job.ranks / size_max(1, asked->nodes);
     job.secondary_ranks = (uint64_t)config->ranks.secondary_ranks;
-    if (job.ranks % size_max(1, asked->nodes) || (job.ranks > 1 && job.ranks % job.secondary_ranks))
+    if (job.ranks % size_max(1, asked->nodes) ||
+        (job.ranks > 1 && ranks_per_node % job.secondary_ranks))
         return FAIL(OSP_ERROR_INPUT,
-                    "the ranks of all nodes together, %" PRIu64
-                    ", must be a multiple of --nodes and "
-                    "of zero_hpz_partition_size",
+                    "%" PRIu64 " ranks cannot be spread evenly over --nodes, in whole groups of "
+                               "zero_hpz_partition_size",
                     job.ranks);
     TRY(osp_config_training(config, (int)job.ranks, &job.training));
     if (job.training.dtype == OSP_FP32 && config_awaits(config, "16.enabled"))
@@ -86,8 +87,7 @@ osp_status plan_report_job(report *out, const osp_config *config, const plan_que
         TRY(outline_read(asked->model, &job.model));
     else
         job.model = outline_of_size(asked->parameters);
-    job.machine =
-        target_survey(asked, &job.storage, divide_up(job.ranks, size_max(1, asked->nodes)));
+    job.machine = target_survey(asked, &job.storage, ranks_per_node);
     TRY(job_fit(&job));
     bool uses_disk = job.expected.tiers[OSP_TIER_DISK].held_bytes > 0;
     target_time_disk(&job.machine, asked, uses_disk ? &job.storage : &(swap_settings){0});

@@ -33,12 +33,14 @@ if nvcc.found()
     '-Wno-deprecated-gpu-targets',
     '-I', meson.project_source_root(), '-I', meson.project_source_root() / 'include',
   ]
+  # Machine code for every architecture that the toolkit knows, and PTX for later ones. That is
+  # slow, and a build for the sanitizers meets only the mock driver.
+  architectures = get_option('b_sanitize') == 'none' ? ['-arch=all'] : []
   fatbin = custom_target(
     input: 'cuda.cu',
     output: 'cuda.fatbin',
     depend_files: ['compact.h', 'formulas.h', 'layout.h'],
-    # Machine code for every architecture that the toolkit knows, and PTX for later ones.
-    command: nvcc_command + ['--fatbin', '-arch=all', '--threads=0', '-o', '@OUTPUT@', '@INPUT@'],
+    command: nvcc_command + architectures + ['--fatbin', '--threads=0', '-o', '@OUTPUT@', '@INPUT@'],
   )
   toolkit_programs = import('fs').parent(nvcc.full_path())
   sources += custom_target(

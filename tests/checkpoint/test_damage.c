@@ -92,6 +92,9 @@ static int files_under(const char *top) {
 
 /* KILLS=200 makes it the long run. */
 Test(damage, a_kill_leaves_the_old_checkpoint_or_the_new_one) {
+#ifdef __SANITIZE_THREAD__
+    cr_skip_test("TSan allows no threads after a fork");
+#endif
     const char *asked = getenv("KILLS");
     uint64_t kills = asked ? strtoull(asked, NULL, 10) : 2 + SEEDS(20), random = 1, in_save = 0;
     victim_progress *progress =

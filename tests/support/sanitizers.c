@@ -7,6 +7,7 @@
 
 HOOK const char *__asan_default_options(void);
 HOOK const char *__tsan_default_options(void);
+HOOK const char *__tsan_default_suppressions(void);
 HOOK const char *__ubsan_default_options(void);
 
 /* Criterion ignores the exit status of a test that has passed, so a leak must end in a signal. */
@@ -16,6 +17,11 @@ const char *__asan_default_options(void) {
 
 const char *__tsan_default_options(void) {
     return "halt_on_error=1:abort_on_error=1";
+}
+
+/* liburing maps its rings by raw system calls, so TSan takes a new ring for one that is gone. */
+const char *__tsan_default_suppressions(void) {
+    return "race:liburing.h\n";
 }
 
 const char *__ubsan_default_options(void) {
