@@ -74,7 +74,7 @@ osp_status plan_report_job(report *out, const osp_config *config, const plan_que
         (job.ranks > 1 && ranks_per_node % job.secondary_ranks))
         return FAIL(OSP_ERROR_INPUT,
                     "%" PRIu64 " ranks cannot be spread evenly over --nodes, in whole groups of "
-                               "zero_hpz_partition_size",
+                    "zero_hpz_partition_size",
                     job.ranks);
     TRY(osp_config_training(config, (int)job.ranks, &job.training));
     if (job.training.dtype == OSP_FP32 && config_awaits(config, "16.enabled"))
