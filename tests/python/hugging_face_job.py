@@ -169,8 +169,10 @@ def experts(folder):
     before = judge.evaluate()["eval_loss"]
     judge.accelerator.free_memory()
     chosen = settings(folder, stock_config(), **CHECKPOINTING)
+    # Accelerate would not wrap a model that it has prepared already in DDP.
+    model = judge.model if arguments.deepspeed else load("mixtral")
     trainer = transformers.Trainer(
-        judge.model, chosen, train_dataset=token_rows(32, 0), callbacks=[generating]
+        model, chosen, train_dataset=token_rows(32, 0), callbacks=[generating]
     )
     trainer.train()
     generating.on_step_end(None, None, None, trainer.model)
@@ -271,6 +273,7 @@ def loop(folder):
             adam.zero_grad()
         losses.append(accelerator.gather(loss.detach()).mean().item())
     accelerator.save_state(folder / "state")
+    accelerator.wait_for_everyone()
     accelerator.load_state(folder / "state")
     accelerator.unwrap_model(model).save_pretrained(
         folder / "final",

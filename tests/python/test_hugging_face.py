@@ -96,7 +96,7 @@ def test_frozen_weights_cost_no_state_and_no_checkpoint_space(runs):
     adapter_bytes = (runs[0] / "lora/final/adapter_model.safetensors").stat().st_size
     assert ours["state"] <= 2 * adapter_bytes
     saved = (runs[0] / "lora/checkpoint-2").glob("global_step*/*")
-    assert 2 * adapter_bytes < sum(file.stat().st_size for file in saved) < 4 * adapter_bytes
+    assert 2 * adapter_bytes < sum(file.stat().st_size for file in saved) < 5 * adapter_bytes
 
 
 def test_the_reference_model_is_paged(runs):

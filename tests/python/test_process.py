@@ -64,6 +64,7 @@ def test_a_wait_releases_the_gil(swap):
 
 
 def test_ctrl_c_ends_a_wait_and_loses_nothing(swap):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     engine, undisturbed = slow_engine(swap), slow_engine(swap)
     train(engine)
     with (
