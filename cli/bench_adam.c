@@ -12,7 +12,7 @@ static const struct argp parser = {
            "cuda, times it on the GPU instead, beside a copy there. Updates and limits alternate, "
            "and the pair with the median ratio is shown."
            "\vThe model has 2e8 parameters by default. --host-memory applies to the update from "
-           "disk, and defaults to 128MiB so that little is cached.",
+           "disk, and defaults to 160MiB: room for whole buffers, and little cache.",
     .children = workload_options,
 };
 
@@ -32,7 +32,7 @@ static osp_status run_on_gpu(workload *job, report *out) {
 
 static osp_status run(int argc, char **argv, report *out) {
     workload job = workload_default(200000000);
-    job.host_memory = "128MiB";
+    job.host_memory = "160MiB";
     command_parse(&parser, argc, argv, &job, out);
     if (job.device == OSP_DEVICE_CUDA)
         return run_on_gpu(&job, out);
