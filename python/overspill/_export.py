@@ -22,20 +22,19 @@ if TYPE_CHECKING:
 
 def _identity(tensor: Tensor) -> object:
     """Equal for entries of a `state_dict` that are tied."""
-    paged = isinstance(tensor, PagedTensor)
-    return (tensor._source if paged else tensor.untyped_storage()._cdata), recipe(tensor)  # type: ignore[attr-defined]
+    return (tensor._source, recipe(tensor)) if isinstance(tensor, PagedTensor) else id(tensor)
 
 
 def _copy_tensors(state: dict[str, Any], kind: type[Tensor], folder: str | None) -> dict[str, Any]:
     copies: dict[object, Tensor] = {}
-    state = copy.copy(state)
+    copied = copy.copy(state)  # `state` keeps the originals alive, so no id is used twice
     for name, value in state.items():
         if isinstance(value, kind):
             identity = _identity(value)
             if identity not in copies:
                 copies[identity] = spilled_copy(value, folder)
-            state[name] = copies[identity]
-    return state
+            copied[name] = copies[identity]
+    return copied
 
 
 def whole_state(state: dict[str, Any], device: object = None) -> dict[str, Any]:

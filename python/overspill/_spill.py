@@ -15,7 +15,9 @@ _COPIES = {_aten.clone, _aten._to_copy, _aten.cat, _aten.stack}
 
 
 def spilled_copy(tensor: Tensor, folder: str | None) -> Tensor:
-    """A contiguous copy on the host. With no folder it is in plain memory."""
+    """A copy on the host. With no folder, or if it is sparse, it is in plain memory."""
+    if tensor.layout is not torch.strided:
+        return tensor.detach().to("cpu", copy=True)
     if folder is None or tensor.nbytes < _LEAST_BYTES:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
     with tempfile.TemporaryFile(dir=folder) as file:

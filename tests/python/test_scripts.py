@@ -291,3 +291,11 @@ def test_quantised_weights_are_refused_by_name(swap):
     model[0].weight = Params4bit(torch.zeros(9, dtype=torch.uint8), requires_grad=False)
     with pytest.raises(overspill.UnsupportedError, match=r"0\.weight is a Params4bit.*quantised"):
         start(model, config_for(swap))
+
+
+def test_module_state_dict_keeps_a_sparse_buffer(swap):
+    model = mlp()
+    model.register_buffer("edges", torch.eye(3).to_sparse())
+    edges = start(model, config_for(swap)).module_state_dict()["edges"]
+    assert edges.is_sparse
+    assert_same(edges.to_dense(), torch.eye(3))
