@@ -1,9 +1,9 @@
 #include "src/checkpoint/export.h"
 
 #include "src/checkpoint/safetensors.h"
+#include "src/checkpoint/spool.h"
 #include "src/checkpoint/staging.h"
 
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,7 +13,6 @@
 #define INDEX_SUFFIX SUFFIX ".index.json"
 
 enum {
-    PIECE_ELEMENTS = 1 << 21,
     /* Leaves room for "-00001-of-00002" and the longer suffix. */
     MOST_STEM_BYTES = 200,
 };
@@ -37,7 +36,6 @@ typedef struct {
     item *items;
     size_t count, file_count;
     uint64_t total_bytes, done_bytes;
-    char *piece, *narrowed;
 } exporter;
 
 typedef struct {
@@ -102,10 +100,8 @@ static void add_tensor(exporter *self, const char *name, const saved_tensor *t) 
 static osp_status list_items(exporter *self) {
     const export_source *source = self->source;
     self->items = calloc(source->contents->count + source->extra_count + 1, sizeof *self->items);
-    self->piece = malloc(PIECE_ELEMENTS * (sizeof(float) + sizeof(uint16_t)));
-    if (!self->items || !self->piece)
+    if (!self->items)
         return FAIL_NO_MEMORY();
-    self->narrowed = self->piece + PIECE_ELEMENTS * sizeof(float);
     self->file_count = 1;
     for (size_t i = 0; i < source->contents->count; i++)
         add_tensor(self, source->contents->tensors[i].name, source->contents->tensors[i].original);
@@ -131,34 +127,20 @@ static int by_file_and_width(const void *a, const void *b) {
 
 /* ---- Writing ---- */
 
-typedef struct {
-    path name;
-    int fd;
-    uint64_t offset;
-} output;
-
-static osp_status append(output *out, const void *bytes, size_t length) {
-    TRY(file_write(out->fd, out->name.text, bytes, length, out->offset));
-    /* Starts the disk now, so that it works while the next piece is read. fsync has the verdict. */
-    sync_file_range(out->fd, (off_t)out->offset, (off_t)length, SYNC_FILE_RANGE_WRITE);
-    out->offset += length;
-    return OSP_OK;
-}
-
-static osp_status write_item(exporter *self, output *out, const item *next) {
+/* Arrays lie at multiples of their width, so no element is split between two pieces. */
+static osp_status write_item(exporter *self, spool *out, const item *next) {
     const saved_tensor *t = next->tensor;
     if (!t)
-        return append(out, next->data, next->bytes);
-    osp_dtype read_as = next->dtype == t->dtype ? t->dtype : OSP_FP32;
-    for (uint64_t first = 0; first < t->extents.elements; first += PIECE_ELEMENTS) {
-        uint64_t count = size_min(PIECE_ELEMENTS, t->extents.elements - first);
+        return spool_append(out, next->data, next->bytes);
+    size_t width = dtype_bytes(next->dtype);
+    for (uint64_t first = 0, count; first < t->extents.elements; first += count) {
+        uint64_t room_bytes;
+        char *room = spool_room(out, &room_bytes);
+        count = size_min(room_bytes / width, t->extents.elements - first);
         TRY(lanes_poll_interrupt(self->trial->workers));
-        TRY(self->source->read(self->source->context, t, first, count, read_as, self->piece));
-        if (read_as != next->dtype)
-            values_from_fp32(next->dtype, self->narrowed, 1, (const float *)self->piece, count);
-        TRY(append(out, read_as == next->dtype ? self->piece : self->narrowed,
-                   count * dtype_bytes(next->dtype)));
-        self->done_bytes += count * dtype_bytes(next->dtype);
+        TRY(self->source->read(self->source->context, t, first, count, next->dtype, room));
+        TRY(spool_advance(out, count * width));
+        self->done_bytes += count * width;
         attempt_report(self->trial, "exporting",
                        (double)self->done_bytes / (double)self->total_bytes);
     }
@@ -172,16 +154,18 @@ static osp_status write_file(exporter *self, size_t file, const item *first, con
     char *header;
     uint64_t header_bytes;
     TRY(safetensors_finish(&builder, 0, &header, &header_bytes));
-    output out = {.name = staging_path(self->folder.text, name_of(self, file).text)};
-    osp_status status = path_create(out.name.text, header_bytes + builder.data_bytes, &out.fd);
+    path name = staging_path(self->folder.text, name_of(self, file).text);
+    spool out;
+    osp_status status =
+        spool_open(&out, self->trial->workers, &name, header_bytes + builder.data_bytes);
     if (status == OSP_OK)
-        status = append(&out, header, header_bytes);
+        status = spool_append(&out, header, header_bytes);
     free(header);
     for (const item *each = first; each < end && status == OSP_OK; each++)
         status = write_item(self, &out, each);
     if (status == OSP_OK)
-        status = path_finish(out.name.text, &out.fd);
-    path_close(&out.fd);
+        status = spool_finish(&out);
+    spool_close(&out);
     return status;
 }
 
@@ -267,6 +251,5 @@ osp_status export_write(const attempt *trial, const export_source *source, const
     error_save(&outcome, write_all(&self, file));
     staging_end(&self.area);
     free(self.items);
-    free(self.piece);
     return error_restore(&outcome);
 }

@@ -9,7 +9,7 @@ typedef struct {
     const manifest *contents;
     const osp_extra *extras;
     size_t extra_count;
-    /* `dtype` is the tensor's own, or OSP_FP32 for its master. */
+    /* In any dtype but the tensor's own, the values are rounded from its master. */
     osp_status (*read)(void *context, const saved_tensor *t, uint64_t first, uint64_t count,
                        osp_dtype dtype, char *values);
     void *context;

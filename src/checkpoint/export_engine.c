@@ -3,19 +3,33 @@
 #include "src/checkpoint/session.h"
 #include "src/ranks/ranks.h"
 
+#include <stdlib.h>
+
 typedef struct {
     const char *file;
     osp_engine *engine;
     saved_error failure; /* of a read, which the ranks cannot recover from */
 } live_export;
 
+static osp_status read_part(live_export *self, osp_tensor id, osp_part part, uint64_t first,
+                            uint64_t count, void *values) {
+    access_request request = {part, first, count, values, false, 1};
+    error_save(&self->failure, engine_access(self->engine, id, &request));
+    return error_restore(&self->failure);
+}
+
 static osp_status read_live(void *context, const saved_tensor *t, uint64_t first, uint64_t count,
                             osp_dtype dtype, char *values) {
-    live_export *self = context;
-    access_request request = {
-        dtype == t->dtype ? OSP_WEIGHTS : OSP_MASTER, first, count, values, false, 1};
-    error_save(&self->failure, engine_access(self->engine, t->id, &request));
-    return error_restore(&self->failure);
+    if (dtype == t->dtype || dtype == OSP_FP32)
+        return read_part(context, t->id, dtype == t->dtype ? OSP_WEIGHTS : OSP_MASTER, first, count,
+                         values);
+    float *masters = malloc(count * sizeof *masters);
+    osp_status status =
+        masters ? read_part(context, t->id, OSP_MASTER, first, count, masters) : FAIL_NO_MEMORY();
+    if (status == OSP_OK)
+        values_from_fp32(dtype, values, 1, masters, count);
+    free(masters);
+    return status;
 }
 
 static osp_status export_live(session *run, void *context) {

@@ -12,5 +12,6 @@ sources += files(
   'save.c',
   'session.c',
   'shard.c',
+  'spool.c',
   'staging.c',
 )
