@@ -13,7 +13,7 @@ from torch import Tensor
 from . import _core
 from ._contents import Contents
 from ._errors import StorageError, logger
-from ._paged import PagedTensor, recipe
+from ._paged import PagedTensor
 from ._spill import spilled_copy
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 def _identity(tensor: Tensor) -> object:
     """Equal for entries of a `state_dict` that are tied."""
-    return (tensor._source, recipe(tensor)) if isinstance(tensor, PagedTensor) else id(tensor)
+    return (tensor._source, tensor._recipe) if isinstance(tensor, PagedTensor) else id(tensor)
 
 
 def _copy_tensors(state: dict[str, Any], kind: type[Tensor], folder: str | None) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import _core
 from ._errors import InputError
-from ._lazy import Source
+from ._lazy import Recipe, Source
 from ._paged import PagedTensor, is_whole, plain
 
 _paged_data: Any = vars(PagedTensor)["data"]
@@ -29,8 +29,8 @@ class GatheredTensor(PagedTensor):
         assert self._source.kept is not None
         return self._source.kept.view(self.shape)
 
-    def _sibling(self, like: Tensor) -> Tensor:
-        view = super()._sibling(like)
+    def _sibling(self, recipe: Recipe) -> Tensor:
+        view = super()._sibling(recipe)
         view.__class__ = PagedTensor
         return view
 
@@ -53,7 +53,7 @@ class GatheredTensor(PagedTensor):
         # nn.Parameter(self), as in weight_norm, insists on this type. zero.Init pages the result.
         source = Source(slot)
         source.kept = memory.view(-1)
-        twin = GatheredTensor(source, self)
+        twin = GatheredTensor(source, self._recipe)
         twin.is_twin = True
         return twin
 

@@ -30,15 +30,34 @@ _DRAWS = {aten.normal_, aten.uniform_}
 _OVERWRITERS = {aten.copy_, aten.fill_, aten.zero_, *_DRAWS}
 
 
+class Recipe(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Recipe:
+        return cls(tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
+
+    def on(self, array: Tensor, first_byte: int = 0) -> Tensor:
+        """Applies it to a flat array that starts `first_byte` into the source."""
+        offset = max(self.offset - first_byte // self.dtype.itemsize, 0)
+        if array.dtype is not self.dtype:
+            array = array.view(self.dtype)
+        return array.as_strided(self.shape, self.strides, offset)
+
+
 class Source:
     """The array behind a paged tensor and all of its views."""
 
     # Once the parameter has moved on to other weights or gradients, old views keep theirs here.
     kept: Tensor | None = None
-    _borrowed: tuple[int, Tensor] | None = None
+    _address: int | None = None
 
     def __init__(self, slot: Slot, part: int = _core.WEIGHTS) -> None:
         self.slot, self.part = slot, part
+        self._leased: dict[Recipe, Tensor] = {}
 
     @functools.cached_property
     def outline(self) -> Tensor:
@@ -47,14 +66,29 @@ class Source:
         with torch.inference_mode(False):
             return torch.empty(slot.shape.numel(), dtype=slot.dtype_of(self.part), device="meta")
 
+    @functools.cached_property
+    def whole(self) -> Recipe:
+        return Recipe.of(self.outline.view(self.slot.shape))
+
     def at(self, address: int) -> Tensor:
         """The leased weights as a flat array. They tend to come back to the same address."""
-        if self._borrowed is None or self._borrowed[0] != address:
-            slot = self.slot
+        if address != self._address:
             with torch.inference_mode(False):
-                array = slot.store.borrow(address, slot.size_bytes).view(slot.dtype)
-            self._borrowed = address, array
-        return self._borrowed[1]
+                slot = self.slot
+                self._array = slot.store.borrow(address, slot.size_bytes).view(slot.dtype)
+            self._leased, self._address = {}, address
+        return self._array
+
+    def view_at(self, address: int, recipe: Recipe) -> Tensor:
+        """A pass uses few views of a weight, and the same ones every time."""
+        array = self.at(address)
+        view = self._leased.get(recipe)
+        if view is None:
+            if len(self._leased) >= 4:
+                self._leased.clear()
+            with torch.inference_mode(False):
+                view = self._leased[recipe] = recipe.on(array)
+        return view
 
     def keep(self) -> None:
         self.kept = self.slot.read(self.part).to(self.slot.store.device)
@@ -65,22 +99,18 @@ _Lazy = TypeVar("_Lazy", bound="LazyTensor")
 
 class LazyTensor(Tensor):
     _source: Source
+    _recipe: Recipe  # asking the tensor for it would be much of an operator's cost
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: type[_Lazy], source: Source, like: Tensor) -> _Lazy:
+    def __new__(cls: type[_Lazy], source: Source, recipe: Recipe) -> _Lazy:
         self = Tensor._make_wrapper_subclass(
-            cls,
-            like.shape,
-            like.stride(),
-            like.storage_offset(),
-            dtype=like.dtype,
-            device=source.slot.store.device,
+            cls, *recipe[:3], dtype=recipe.dtype, device=source.slot.store.device
         )
         # C++ that gets round dispatch, as after `other.data = self`, would read address 0.
         _forbid_data_ptr(torch._C._storage_address(self), NO_MEMORY)  # type: ignore[attr-defined]
-        self._source = source
+        self._source, self._recipe = source, recipe
         return self
 
     @classmethod
@@ -89,21 +119,12 @@ class LazyTensor(Tensor):
     ) -> Any:
         return _handler_for(func)(func, args, kwargs or {})
 
-    def _sibling(self, like: Tensor) -> Tensor:
+    def _sibling(self, recipe: Recipe) -> Tensor:
         """Another view of the same source."""
         if not torch.is_inference_mode_enabled():
-            return type(self)(self._source, like)
+            return type(self)(self._source, recipe)
         with torch.inference_mode(self.is_inference()):
-            return type(self)(self._source, like)
-
-    def _on(self, array: Tensor, first_byte: int = 0) -> Tensor:
-        """Applies the recipe to a flat array that starts `first_byte` into the source."""
-        offset, dtype = self.storage_offset(), self.dtype
-        if first_byte:
-            offset = max(offset - first_byte // dtype.itemsize, 0)
-        if array.dtype is not dtype:
-            array = array.view(dtype)
-        return array.as_strided(self.shape, self.stride(), offset)
+            return type(self)(self._source, recipe)
 
 
 # torch.compile runs operators on paged tensors as they are, and must not trace how.
@@ -119,7 +140,7 @@ _Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 @functools.cache
 def _handler_for(func: Any) -> _Handler:
     if func is aten.detach.default:
-        return lambda func, args, kwargs: args[0]._sibling(args[0])
+        return lambda func, args, kwargs: args[0]._sibling(args[0]._recipe)
     if func is aten.t.default:
         return _transpose
     if torch.Tag.inplace_view in func.tags:
@@ -167,24 +188,22 @@ def _lazy_in(value: Any) -> list[LazyTensor]:
 
 def _view(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     base, *rest = args
-    views = func(base._on(base._source.outline), *rest, **kwargs)
-    if not isinstance(views, Tensor):
-        return _map(views, Tensor, base._sibling)
+    views = func(base._recipe.on(base._source.outline), *rest, **kwargs)
     # A recipe cannot say "conjugated" or "negated".
-    if views.is_conj() or views.is_neg():
+    if isinstance(views, Tensor) and (views.is_conj() or views.is_neg()):
         return func(base.clone(), *rest, **kwargs)
-    return base._sibling(views)
+    return _map(views, Tensor, lambda view: base._sibling(Recipe.of(view)))
 
 
 @functools.lru_cache(maxsize=1024)
-def _transposed(shape: torch.Size, strides: tuple[int, ...], offset: int, dtype: Any) -> Tensor:
-    return torch.empty(0, dtype=dtype, device="meta").as_strided(shape, strides, offset).t()
+def _transposed(recipe: Recipe) -> Recipe:
+    return Recipe.of(recipe.on(torch.empty(0, dtype=recipe.dtype, device="meta")).t())
 
 
 def _transpose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """Each linear layer asks for this twice a step."""
     base: LazyTensor = args[0]
-    return base._sibling(_transposed(base.shape, base.stride(), base.storage_offset(), base.dtype))
+    return base._sibling(_transposed(base._recipe))
 
 
 def _one_by_one(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -255,7 +274,9 @@ def _can_lease(source: Source, first: Slot) -> bool:
     """The window is sure to hold one unit, and no more."""
     slot = source.slot
     in_unit = slot.store is first.store and slot.unit == first.unit
-    return in_unit and source.part == _core.WEIGHTS and source.kept is None
+    return (
+        in_unit and source.part == _core.WEIGHTS and source.kept is None and slot.store.may_lease()
+    )
 
 
 def _outliving(result: Tensor, leased: list[LazyTensor], addresses: list[int]) -> Tensor:
@@ -263,7 +284,7 @@ def _outliving(result: Tensor, leased: list[LazyTensor], addresses: list[int]) -
     if type(result) is Tensor and result.layout is torch.strided:
         address = result.untyped_storage().data_ptr()
         if address and address in addresses:
-            return leased[addresses.index(address)]._sibling(result)
+            return leased[addresses.index(address)]._sibling(Recipe.of(result))
     return result
 
 
@@ -275,17 +296,19 @@ def _with_leases(views: list[LazyTensor], run: Callable[[list[int]], Any]) -> An
 
 def _read(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A short cut through `_compute` for the simple operators that make up most of a pass."""
-    places = [i for i, argument in enumerate(args) if isinstance(argument, LazyTensor)]
-    views = [args[i] for i in places]
-    first = views[0]._source.slot
-    if not (first.store.may_lease() and all([_can_lease(v._source, first) for v in views])):
-        return _compute(func, args, kwargs)
+    views, places = [], []
+    for place, argument in enumerate(args):
+        if isinstance(argument, LazyTensor):
+            views.append(argument)
+            places.append(place)
+            if not _can_lease(argument._source, views[0]._source.slot):
+                return _compute(func, args, kwargs)
 
     def run(addresses: list[int]) -> Tensor:
         bound = [*args]
-        for place, view, address in zip(places, views, addresses, strict=True):
-            bound[place] = view._on(view._source.at(address))
-        return _outliving(func(*bound, **kwargs), views, addresses)
+        for i, view in enumerate(views):
+            bound[places[i]] = view._source.view_at(addresses[i], view._recipe)
+        return _outliving(func._op(*bound, **kwargs), views, addresses)
 
     return _with_leases(views, run)
 
@@ -304,7 +327,7 @@ def _compute(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for source, its_views in views.items():
         if source.kept is not None:
             arrays[source] = _Array(source.kept)
-        elif source not in edited and _can_lease(source, first) and first.store.may_lease():
+        elif source not in edited and _can_lease(source, first):
             leased.append(its_views[0])
         else:
             overwritten = source in edited and func.overloadpacket in _OVERWRITERS
@@ -313,7 +336,7 @@ def _compute(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     stand_ins: dict[int, LazyTensor] = {}
 
     def bind(view: LazyTensor) -> Tensor:
-        bound = view._on(*arrays[view._source])
+        bound = view._recipe.on(*arrays[view._source])
         stand_ins[id(bound)] = view
         return bound
 

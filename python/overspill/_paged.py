@@ -25,7 +25,7 @@ _tensor_data: Any = torch._C.TensorBase.data
 class PagedTensor(LazyTensor):
     @classmethod
     def whole(cls, source: Source) -> PagedTensor:
-        return cls(source, source.outline.view(source.slot.shape))
+        return cls(source, source.whole)
 
     def _values(self) -> Tensor:
         return self.detach().clone()
@@ -126,7 +126,9 @@ class PagedTensor(LazyTensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         twin = memo[id(self)] = self._plain_twin()
-        extras = {k: v for k, v in self.__dict__.items() if k not in ("_source", "_is_param")}
+        extras = {
+            k: v for k, v in self.__dict__.items() if k not in ("_source", "_recipe", "_is_param")
+        }
         twin.__dict__.update(copy.deepcopy(extras, memo))
         # Under zero.Init, layers made by copying must be paged like the rest.
         store = self._source.slot.store
@@ -139,23 +141,19 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor._values() if isinstance(tensor, PagedTensor) else tensor
 
 
-def recipe(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
-
-
 def _same_view(tensor: Tensor, other: Tensor) -> bool:
     if not (isinstance(tensor, PagedTensor) and isinstance(other, PagedTensor)):
         return False
-    return tensor._source is other._source and recipe(tensor) == recipe(other)
+    return tensor._source is other._source and tensor._recipe == other._recipe
 
 
 def is_whole(tensor: Tensor) -> bool:
     """Whether the tensor is a slot's weights, not some other view of the slot."""
     if not isinstance(tensor, PagedTensor):
         return False
-    source, slot = tensor._source, tensor._source.slot
+    source = tensor._source
     live = source.part == _core.WEIGHTS and source.kept is None
-    return live and recipe(tensor) == recipe(source.outline.view(slot.shape))
+    return live and tensor._recipe == source.whole
 
 
 def check_held(parameters: Iterable[tuple[str, Tensor]], store: Store) -> None:
@@ -180,7 +178,7 @@ def page_in_place(parameter: Tensor, slot: Slot, values: Tensor) -> None:
     # As torch.utils.swap_tensors, which refuses the weak references that nn.LSTM holds.
     torch._C._swap_tensor_impl(parameter, paged)
     paged.__class__, parameter.__class__ = type(parameter), PagedTensor
-    parameter.__dict__.update(_source=source, _is_param=True)
+    parameter.__dict__.update(_source=source, _recipe=source.whole, _is_param=True)
     # Setting them again attaches them to the new autograd state.
     parameter._backward_hooks, parameter._post_accumulate_grad_hooks = hooks
     del paged  # it has the old storage
