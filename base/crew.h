@@ -1,8 +1,10 @@
-/* Short-lived threads that share out one piece of work among themselves. */
+/* Threads that share out one piece of work with the caller's: those of the application's pool, or
+ * else short-lived ones. */
 #pragma once
 
 #include <stddef.h>
 
-/* Runs `work` on at most `threads` threads, the caller's among them, and waits for all. If a thread
- * is refused there are fewer, so each must go on until nothing is left. */
-void crew_run(void *(*work)(void *context), void *context, size_t threads);
+/* Runs `work` on at most `threads` threads, in the default floating-point modes, and waits for all.
+ * There are fewer if the `bytes` that it moves would not repay them, or if the system refuses some,
+ * so each must go on until nothing is left. */
+void crew_run(void (*work)(void *context), void *context, size_t threads, size_t bytes);

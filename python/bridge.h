@@ -20,7 +20,7 @@ typedef unsigned long long address;
 
 /* Each file lists its own functions, and module.c adds the lists. */
 extern PyMethodDef adam_functions[], bridge_functions[], checkpoint_functions[], config_functions[],
-    communicator_functions[], engine_functions[], tensor_functions[];
+    communicator_functions[], engine_functions[], tensor_functions[], thread_pool_functions[];
 
 /* ---- bridge.c ---- */
 

@@ -13,6 +13,7 @@ python.extension_module(
   'engine.c',
   'module.c',
   'tensors.c',
+  'thread_pool.c',
   dependencies: core,
   limited_api: '3.10',
   subdir: 'overspill',

@@ -2,8 +2,9 @@
 #include "python/bridge.h"
 
 static PyMethodDef *const function_lists[] = {
-    adam_functions,         bridge_functions, checkpoint_functions, config_functions,
-    communicator_functions, engine_functions, tensor_functions,     NULL,
+    adam_functions,   bridge_functions,       checkpoint_functions,
+    config_functions, communicator_functions, engine_functions,
+    tensor_functions, thread_pool_functions,  NULL,
 };
 
 #define CONSTANT(name)                                                                             \

@@ -5,14 +5,11 @@
 #include "base/error.h"
 #include "kernels/kernels.h"
 
-#include <fenv.h>
 #include <pthread.h>
 
 enum {
     /* Taken at a time, so that the threads end together however the sizes are spread. */
     SHARE_ELEMENTS = 8 * GRAIN_ELEMENTS,
-    /* Less work than this is done before a new thread would have started. */
-    THREAD_ELEMENTS = 2 * SHARE_ELEMENTS,
 };
 
 typedef struct {
@@ -61,7 +58,7 @@ static void update_stretch(const adam_job *job, position start, uint64_t element
     });
 }
 
-static void *work(void *argument) {
+static void work(void *argument) {
     adam_job *job = argument;
     position at;
     for (uint64_t left; (left = take_share(job, &at)) > 0;) {
@@ -73,16 +70,6 @@ static void *work(void *argument) {
             left -= elements;
         }
     }
-    return NULL;
-}
-
-/* Threads inherit the default floating-point modes. */
-static void run(adam_job *job, size_t threads) {
-    fenv_t callers;
-    fegetenv(&callers);
-    fesetenv(FE_DFL_ENV);
-    crew_run(work, job, threads);
-    fesetenv(&callers);
 }
 
 static osp_status check_tensor(const osp_adam_tensor *t, size_t index, size_t group_count) {
@@ -103,12 +90,12 @@ osp_status osp_adam_update(const osp_adam_tensor *tensors, size_t count, const o
     if ((count > 0 && !tensors) || (group_count > 0 && !groups) || threads == 0)
         return FAIL(OSP_ERROR_INPUT, "osp_adam_update was given NULL, or no threads");
     TRY(adam_check_groups(groups, group_count));
-    uint64_t elements = 0;
+    uint64_t bytes = 0;
     for (size_t i = 0; i < count; i++) {
         TRY(check_tensor(&tensors[i], i, group_count));
-        elements += tensors[i].elements;
+        bytes += tensors[i].elements * 2 * (dtype_bytes(tensors[i].dtype) + sizeof(float));
     }
     adam_job job = {tensors, count, groups, kernels_find(NULL), .lock = PTHREAD_MUTEX_INITIALIZER};
-    run(&job, size_min(threads, elements / THREAD_ELEMENTS));
+    crew_run(work, &job, threads, bytes);
     return OSP_OK;
 }

@@ -105,11 +105,7 @@ static osp_status skip(osp_engine *engine) {
 /* Updates start in the order in which the next forward pass will want their weights. */
 static osp_status start_updates(osp_engine *engine) {
     pager *tiers = &engine->pager;
-    for (size_t i = 0; i < tiers->count; i++) {
-        tensor *t = tiers->tensors[i];
-        if (t && t->update_due && updates_on_device(tiers, t))
-            TRY(update_on_device(tiers, t));
-    }
+    TRY(update_on_device(tiers));
     TRY(scheduler_prefetch(engine));
     uint64_t expected = trace_period(&engine->trace);
     for (uint64_t i = 0; i < expected + tiers->count; i++) {

@@ -1,4 +1,5 @@
 /* Gradients on their way into their planes, and their sums of squares. */
+#include "base/crew.h"
 #include "swap/ordering.h"
 #include "swap/pager.h"
 
@@ -6,13 +7,16 @@ static uint64_t elements_in(const parcel *p) {
     return p->contents.bytes / dtype_bytes(p->owner->dtype);
 }
 
+static bool is_stored_as_it_comes(const parcel *p) {
+    return !p->add && p->owner->gradient_dtype == p->owner->dtype;
+}
+
 static osp_status deliver_task(lane *self, void *context, uint64_t index) {
     const parcel *p = context;
     const tensor *t = p->owner;
     chunk part = chunk_at(self->all, elements_in(p), index);
     uint64_t first = p->first_grain + part.first_grain;
-    /* A gradient that is stored as it comes needs only one buffer. */
-    bool as_is = !p->add && t->gradient_dtype == t->dtype;
+    bool as_is = is_stored_as_it_comes(p); /* and so needs only one buffer */
     operand source = operand_of(self, &p->contents, part.first_grain, part.grains,
                                 as_is ? plane_in_place(self, &t->gradient, first) : NULL);
     operand sum = operand_of(self, &t->gradient, first, part.grains, as_is ? source.memory : NULL);
@@ -64,6 +68,76 @@ static osp_status widen_gradient(pager *self, tensor *t) {
     return status;
 }
 
+/* Where the CPU is the device: some grains of the caller's gradient, and where they go. */
+typedef struct {
+    const pager *tiers;
+    const tensor *owner;
+    const char *source;
+    char *sum; /* laid out as the owner's gradient plane */
+    uint64_t first_grain, elements;
+    atomic_uint_fast64_t taken_grains;
+} intake;
+
+static void take_grain(const intake *in, uint64_t grain) {
+    const tensor *t = in->owner;
+    const lanes *all = &in->tiers->lanes;
+    char *sum = in->sum + grain * t->gradient.grain_bytes;
+    all->kernels->accumulate(&(accumulate_task){
+        .source_dtype = t->dtype,
+        .sum_dtype = t->gradient_dtype,
+        .add = t->has_gradient,
+        .source = in->source + grain * GRAIN_ELEMENTS * dtype_bytes(t->dtype),
+        .sum = sum,
+        .squares = &in->tiers->squares[t->first_square + in->first_grain + grain],
+        .elements = grain_length(in->elements, grain),
+    });
+    plane_seal(all, &t->gradient, in->first_grain + grain, sum);
+}
+
+static void take_grains(void *context) {
+    intake *in = context;
+    uint64_t grains = grain_count(in->elements);
+    /* Runs are long for the prefetcher's sake, but not so long that a thread gets none. */
+    uint64_t run = size_clamp(grains / in->tiers->lanes.shape.threads / 2, 1, 16);
+    for (uint64_t first; (first = atomic_fetch_add(&in->taken_grains, run)) < grains;)
+        for (uint64_t grain = first; grain < size_min(first + run, grains); grain++)
+            take_grain(in, grain);
+}
+
+/* Sums, squares and seals in one pass. The caller would only wait for the lanes, so it works. */
+static void take_in(const pager *self, const tensor *t, const char *source, char *sum,
+                    uint64_t first_grain, uint64_t elements) {
+    intake in = {self, t, source, sum, first_grain, elements, 0};
+    crew_run(take_grains, &in, self->lanes.shape.threads,
+             elements * (dtype_bytes(t->dtype) + dtype_bytes(t->gradient_dtype)));
+}
+
+static osp_status write_sealed_task(lane *self, void *context, uint64_t task) {
+    (void)task;
+    const parcel *p = context;
+    operand sum = operand_of(self, &p->owner->gradient, p->first_grain, grain_count(elements_in(p)),
+                             p->contents.ram.memory);
+    operand_flush(self, &sum);
+    return lane_finish_transfers(self);
+}
+
+static osp_status send_parcel(pager *self, parcel *p, const char *source) {
+    const tensor *t = p->owner;
+    device *dev = self->device;
+    p->work.context = p;
+    /* The CPU makes the copy itself, so only the write is left for the lanes. */
+    if (dev->is_host && is_stored_as_it_comes(p)) {
+        take_in(self, t, source, p->contents.ram.memory, p->first_grain, elements_in(p));
+        p->work.run = write_sealed_task;
+        return lanes_submit(&self->lanes, &p->work, 0, 1, JOB_URGENT);
+    }
+    TRY(dev->ops->copy(dev, dev->compute_stream, p->contents.ram.memory, source,
+                       p->contents.bytes));
+    p->work.run = deliver_task;
+    return lanes_submit(&self->lanes, &p->work, 0, chunk_count(&self->lanes, elements_in(p)),
+                        JOB_URGENT);
+}
+
 static osp_status send_through_outbox(pager *self, tensor *t, const char *gradient) {
     size_t element_bytes = dtype_bytes(t->dtype);
     uint64_t step = outbox_parcel_bytes(&self->outbox) / (GRAIN_ELEMENTS * element_bytes);
@@ -77,33 +151,27 @@ static osp_status send_through_outbox(pager *self, tensor *t, const char *gradie
         p->first_grain = grain;
         p->add = t->has_gradient;
         p->squares = self->squares + t->first_square;
-        p->work.run = deliver_task;
-        p->work.context = p;
-        TRY(self->device->ops->copy(self->device, self->device->compute_stream,
-                                    p->contents.ram.memory, gradient + first * element_bytes,
-                                    p->contents.bytes));
-        TRY(lanes_submit(&self->lanes, &p->work, 0, chunk_count(&self->lanes, elements),
-                         JOB_URGENT));
+        TRY(send_parcel(self, p, gradient + first * element_bytes));
     }
     return OSP_OK;
 }
 
 static osp_status sum_in_place(pager *self, const tensor *t, const void *gradient) {
     device *dev = self->device;
-    if (dev->is_host && chunk_count(&self->lanes, t->elements) > 1)
-        return deliver_now(self, t,
-                           plane_over((char *)gradient, t->elements, dtype_bytes(t->dtype)),
-                           t->has_gradient);
-    double *squares = dev->is_host ? self->squares : (double *)self->device_squares.memory;
-    return dev->ops->accumulate(dev, &(accumulate_task){
-                                         .source_dtype = t->dtype,
-                                         .sum_dtype = t->gradient_dtype,
-                                         .add = t->has_gradient,
-                                         .source = gradient,
-                                         .sum = t->gradient.ram.memory,
-                                         .squares = squares + t->first_square,
-                                         .elements = t->elements,
-                                     });
+    if (dev->is_host) {
+        take_in(self, t, gradient, t->gradient.ram.memory, 0, t->elements);
+        return OSP_OK;
+    }
+    return dev->ops->accumulate(
+        dev, &(accumulate_task){
+                 .source_dtype = t->dtype,
+                 .sum_dtype = t->gradient_dtype,
+                 .add = t->has_gradient,
+                 .source = gradient,
+                 .sum = t->gradient.ram.memory,
+                 .squares = (double *)self->device_squares.memory + t->first_square,
+                 .elements = t->elements,
+             });
 }
 
 osp_status gradient_add(pager *self, tensor *t, const void *gradient, void *stream) {

@@ -33,24 +33,22 @@ typedef struct {
     atomic_size_t taken_bytes;
 } fresh_pages;
 
-static void *touch(void *context) {
+static void touch(void *context) {
     fresh_pages *self = context;
     size_t page = host_page_bytes();
     for (size_t first;
          (first = atomic_fetch_add(&self->taken_bytes, HUGE_PAGE_BYTES)) < self->bytes;)
         for (size_t at = first; at < size_min(first + HUGE_PAGE_BYTES, self->bytes); at += page)
             self->memory[at] = 0;
-    return NULL;
 }
 
 /* The kernel clears each page on the thread that first touches it, which is most of a start-up. */
 static void populate(char *memory, size_t bytes) {
     cpu_set_t cpus = {0};
-    size_t threads = bytes / (2 * HUGE_PAGE_BYTES);
-    if (threads > 1)
+    if (bytes > HUGE_PAGE_BYTES)
         sched_getaffinity(0, sizeof cpus, &cpus);
-    crew_run(touch, &(fresh_pages){.memory = memory, .bytes = bytes},
-             size_min(threads, (size_t)CPU_COUNT(&cpus)));
+    crew_run(touch, &(fresh_pages){.memory = memory, .bytes = bytes}, (size_t)CPU_COUNT(&cpus),
+             bytes);
 }
 
 osp_status host_map(size_t bytes, int numa_node, void **memory) {

@@ -64,8 +64,7 @@ struct lanes {
     uint64_t block_bytes;
     machine_site site;
     osp_options options;
-    bool
-        for_ranks; /* its jobs are collectives, so one that is waited for does not jump the queue */
+    bool for_ranks;     /* its jobs are collectives, so none may jump the queue */
     timeline *timeline; /* usually NULL */
 
     lane_shape shape;

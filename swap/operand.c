@@ -105,26 +105,32 @@ osp_status lane_finish_transfers(lane *self) {
     return error_restore(&self->failure);
 }
 
-static uint64_t grain_size(const operand *run, uint64_t grain) {
-    return size_min(run->plane->grain_bytes, run->bytes - grain * run->plane->grain_bytes);
+static uint64_t grain_size(const plane *source, uint64_t grain) {
+    return size_min(source->grain_bytes, source->bytes - grain * source->grain_bytes);
 }
 
 /* Never 0, which marks a grain that has not been written. */
-static uint64_t checksum_of(const lane *self, const operand *run, uint64_t grain) {
-    return size_max(
-        1, self->all->kernels->checksum(operand_grain(run, grain), grain_size(run, grain)));
+static uint64_t checksum_of(const lanes *all, const plane *source, uint64_t grain,
+                            const char *contents) {
+    return size_max(1, all->kernels->checksum(contents, grain_size(source, grain)));
+}
+
+void plane_seal(const lanes *all, const plane *target, uint64_t grain, const char *contents) {
+    if (target->tier == OSP_TIER_DISK)
+        target->checksums[grain] = checksum_of(all, target, grain, contents);
 }
 
 osp_status operand_verify(const lane *self, const operand *run, uint64_t grain) {
     if (!on_disk(run))
         return OSP_OK;
     const plane *source = run->plane;
-    uint64_t expected = source->checksums[run->first_grain + grain];
+    char *contents = operand_grain(run, grain);
+    uint64_t index = run->first_grain + grain, expected = source->checksums[index];
     if (expected == 0) {
-        memset(operand_grain(run, grain), 0, grain_size(run, grain));
-    } else if (checksum_of(self, run, grain) != expected) {
-        file_place place = volume_locate(source->disk->files, source->offset + start_of(run) +
-                                                                  grain * source->grain_bytes);
+        memset(contents, 0, grain_size(source, index));
+    } else if (checksum_of(self->all, source, index, contents) != expected) {
+        file_place place =
+            volume_locate(source->disk->files, source->offset + index * source->grain_bytes);
         return FAIL(OSP_ERROR_CORRUPT,
                     "checksum mismatch near byte %" PRIu64 " of %s: the drive or "
                     "the memory returned other data than was written",
@@ -134,8 +140,7 @@ osp_status operand_verify(const lane *self, const operand *run, uint64_t grain) 
 }
 
 void operand_seal(const lane *self, const operand *run, uint64_t grain) {
-    if (on_disk(run))
-        run->plane->checksums[run->first_grain + grain] = checksum_of(self, run, grain);
+    plane_seal(self->all, run->plane, run->first_grain + grain, operand_grain(run, grain));
 }
 
 static uint64_t grains_per_copy(const lanes *all, const plane *from) {

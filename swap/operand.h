@@ -39,6 +39,9 @@ osp_status lane_finish_transfers(lane *self);
 osp_status operand_verify(const lane *self, const operand *run, uint64_t grain);
 void operand_seal(const lane *self, const operand *run, uint64_t grain);
 
+/* Seals a grain that will be flushed later. Any thread may call it. */
+void plane_seal(const lanes *all, const plane *target, uint64_t grain, const char *contents);
+
 /* A job's context for plane_copy_task, which has plane_copy_tasks tasks. */
 typedef struct {
     const plane *from, *to;

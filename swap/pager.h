@@ -94,10 +94,8 @@ osp_status gradient_sum_squares(pager *self, double *sum);
 /* Decides the tensor's update, which consumes its gradient. The lanes must be idle. */
 void update_decide(tensor *t, const osp_adam *adam, double gradient_scale);
 
-/* State on the device is updated there, and that is queued at once, not deferred. No lease may be
- * held. */
-bool updates_on_device(const pager *self, const tensor *t);
-osp_status update_on_device(pager *self, tensor *t);
+/* State on the device is updated there at once, not deferred. No lease may be held. */
+osp_status update_on_device(pager *self);
 
 /* Sets a due update going, unless it is to wait for room in the window. */
 osp_status update_offer(pager *self, tensor *t);

@@ -1,7 +1,23 @@
-/* The deferred update: Adam over a tensor's chunks, wherever their planes live. */
+/* The update: Adam over a tensor's chunks, wherever their planes live. */
 #include "swap/pager.h"
 
+#include "base/crew.h"
+
 #include <assert.h>
+
+static adam_task adam_task_of(const tensor *t, void *weights, const void *gradient, void *state,
+                              uint64_t elements) {
+    return (adam_task){
+        .dtype = t->dtype,
+        .gradient_dtype = t->gradient_dtype,
+        .weights = weights,
+        .gradient = gradient,
+        .state = state,
+        .elements = elements,
+        .factors = t->factors,
+        .format = t->format,
+    };
+}
 
 static osp_status update_task(lane *self, void *context, uint64_t index) {
     const tensor *t = context;
@@ -25,16 +41,10 @@ static osp_status update_task(lane *self, void *context, uint64_t index) {
             TRY(operand_verify(self, &weights, grain));
         TRY(operand_verify(self, &gradient, grain));
         TRY(operand_verify(self, &state, grain));
-        self->all->kernels->adam(&(adam_task){
-            .dtype = t->dtype,
-            .gradient_dtype = t->gradient_dtype,
-            .weights = operand_grain(&weights, grain),
-            .gradient = operand_grain(&gradient, grain),
-            .state = operand_grain(&state, grain),
-            .elements = grain_length(t->elements, part.first_grain + grain),
-            .factors = t->factors,
-            .format = t->format,
-        });
+        adam_task task = adam_task_of(t, operand_grain(&weights, grain),
+                                      operand_grain(&gradient, grain), operand_grain(&state, grain),
+                                      grain_length(t->elements, part.first_grain + grain));
+        self->all->kernels->adam(&task);
         operand_seal(self, &weights, grain);
         operand_seal(self, &state, grain);
     }
@@ -74,30 +84,6 @@ void update_withdraw(pager *self, tensor *t) {
         t->update_due = true;
 }
 
-bool updates_on_device(const pager *self, const tensor *t) {
-    return !self->device->is_host && t->state.tier == OSP_TIER_DEVICE &&
-           t->gradient.tier == OSP_TIER_DEVICE;
-}
-
-osp_status update_on_device(pager *self, tensor *t) {
-    t->update_due = false;
-    bool started;
-    TRY(fetch_begin(self, t, EVICT_UNLEASED, &started));
-    assert(started);
-    TRY(lanes_wait(&self->lanes, &t->work));
-    TRY(self->device->ops->adam(self->device, &(adam_task){
-                                                  .dtype = t->dtype,
-                                                  .gradient_dtype = t->gradient_dtype,
-                                                  .weights = fetched_weights(t),
-                                                  .gradient = t->gradient.ram.memory,
-                                                  .state = t->state.ram.memory,
-                                                  .elements = t->elements,
-                                                  .factors = t->factors,
-                                                  .format = t->format,
-                                              }));
-    return t->replica.exists ? fetch_copy(self, t, &t->replica, &t->weights) : OSP_OK;
-}
-
 osp_status update_offer(pager *self, tensor *t) {
     /* Weights on disk wait: handing them to the window saves the forward pass from reading them. */
     if (!t->update_due || t->weights.tier == OSP_TIER_DISK)
@@ -117,4 +103,72 @@ osp_status pager_settle_all(pager *self) {
         if (self->tensors[i] && self->tensors[i]->update_due)
             TRY(update_begin(self, self->tensors[i], JOB_BACKGROUND));
     return lanes_wait_interruptibly(&self->lanes, NULL);
+}
+
+/* ---- State on the device ---- */
+
+static bool is_due_on_device(const pager *self, const tensor *t) {
+    return t && t->update_due && t->state.tier == OSP_TIER_DEVICE &&
+           t->gradient.tier == OSP_TIER_DEVICE && !(self->device->is_host && needs_window(self, t));
+}
+
+static osp_status update_on_gpu(pager *self, tensor *t) {
+    t->update_due = false;
+    bool started;
+    TRY(fetch_begin(self, t, EVICT_UNLEASED, &started));
+    assert(started);
+    TRY(lanes_wait(&self->lanes, &t->work));
+    adam_task task = adam_task_of(t, fetched_weights(t), t->gradient.ram.memory,
+                                  t->state.ram.memory, t->elements);
+    TRY(self->device->ops->adam(self->device, &task));
+    return t->replica.exists ? fetch_copy(self, t, &t->replica, &t->weights) : OSP_OK;
+}
+
+typedef struct {
+    const pager *tiers;
+    atomic_uint_fast64_t taken_grains; /* counted through all due tensors */
+} cpu_update;
+
+static char *grain_in(const plane *source, uint64_t grain) {
+    return source->ram.memory + grain * source->grain_bytes;
+}
+
+static void update_grains(void *context) {
+    cpu_update *self = context;
+    const pager *tiers = self->tiers;
+    uint64_t passed = 0, taken = self->taken_grains++;
+    for (size_t i = 0; i < tiers->count; i++) {
+        const tensor *t = tiers->tensors[i];
+        if (!is_due_on_device(tiers, t))
+            continue;
+        for (; taken - passed < grain_count(t->elements); taken = self->taken_grains++) {
+            uint64_t grain = taken - passed;
+            adam_task task =
+                adam_task_of(t, grain_in(&t->weights, grain), grain_in(&t->gradient, grain),
+                             grain_in(&t->state, grain), grain_length(t->elements, grain));
+            tiers->lanes.kernels->adam(&task);
+        }
+        passed += grain_count(t->elements);
+    }
+}
+
+/* Deferring this would only take cores from the next forward pass. */
+static void update_on_cpu(pager *self) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < self->count; i++)
+        if (is_due_on_device(self, self->tensors[i]))
+            bytes += 2 * self->tensors[i]->state.bytes;
+    crew_run(update_grains, &(cpu_update){.tiers = self}, self->lanes.shape.threads, bytes);
+    for (size_t i = 0; i < self->count; i++)
+        if (is_due_on_device(self, self->tensors[i]))
+            self->tensors[i]->update_due = false;
+}
+
+osp_status update_on_device(pager *self) {
+    if (self->device->is_host)
+        update_on_cpu(self);
+    for (size_t i = 0; i < self->count; i++)
+        if (is_due_on_device(self, self->tensors[i]))
+            TRY(update_on_gpu(self, self->tensors[i]));
+    return OSP_OK;
 }

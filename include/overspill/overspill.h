@@ -61,6 +61,16 @@ typedef void (*osp_logger)(void *context, osp_log_level level, const char *line)
  * other calls. With NULL, the default, lines are dropped. */
 OSP_API void osp_set_logger(osp_logger logger, void *context);
 
+/* ---- Threads ---- */
+
+/* Runs work(argument) on each thread of a pool, and returns true once all have finished. Or it
+ * runs nothing and returns false. */
+typedef bool (*osp_thread_pool)(void (*work)(void *argument), void *argument);
+
+/* Lends the process's own compute threads, for arithmetic that a call finishes before it returns.
+ * That is faster than new threads where idle ones spin, as OpenMP's do. NULL is the default. */
+OSP_API void osp_set_thread_pool(osp_thread_pool pool);
+
 /* ---- Config ---- */
 
 typedef enum {

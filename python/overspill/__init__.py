@@ -18,6 +18,8 @@ __version__ = _core.version()
 
 DeepSpeedEngine = Engine
 
+_core.lend_openmp_threads()  # PyTorch has loaded them by now
+
 __all__ = [
     "BudgetError",
     "DeepSpeedEngine",

@@ -1,0 +1,37 @@
+/* Lends PyTorch's OpenMP threads to the library. They spin for some milliseconds after each
+ * operator, and would keep threads of our own off the cores. */
+#include "python/bridge.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+static void (*run_parallel)(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
+static int (*team_size)(void);
+
+static bool lend_threads(void (*work)(void *argument), void *argument) {
+    /* Launchers set OMP_NUM_THREADS to 1, however many cores a rank has. */
+    if (team_size() < 2)
+        return false;
+    run_parallel(work, argument, 0, 0);
+    return true;
+}
+
+/* A child would wait for ever for its parent's threads. */
+static void withdraw_threads(void) {
+    osp_set_thread_pool(NULL);
+}
+
+/* Looked up, not linked: a wheel would bring a second runtime, with threads of its own. */
+FUNCTION(lend_openmp_threads) {
+    PARSE("");
+    *(void **)&run_parallel = dlsym(RTLD_DEFAULT, "GOMP_parallel");
+    *(void **)&team_size = dlsym(RTLD_DEFAULT, "omp_get_max_threads");
+    if (run_parallel && team_size && pthread_atfork(NULL, NULL, withdraw_threads) == 0)
+        osp_set_thread_pool(lend_threads);
+    Py_RETURN_NONE;
+}
+
+PyMethodDef thread_pool_functions[] = {
+    ENTRY(lend_openmp_threads),
+    {0},
+};
