@@ -51,6 +51,11 @@ int to_config(PyObject *capsule, void *config);
 /* A communicator that calls the methods of a Python object, and holds a reference to it. */
 bool communicator_from_object(PyObject *object, osp_communicator *made);
 
+/* ---- sockets.c ---- */
+
+/* A communicator over copies of a list of sockets, by rank, with None for this rank. */
+bool communicator_from_sockets(PyObject *list, double timeout_s, osp_communicator *made);
+
 /* ---- engine.c ---- */
 
 /* Guarded by the GIL. */

@@ -73,7 +73,9 @@ static const char *split(void *object, const int *colors, double timeout_s,
     visit state = enter_python();
     PyObject *made = PyObject_CallMethod(
         object, "split", "Nd", view_of(colors, size_of(object) * sizeof *colors), timeout_s);
-    if (made)
+    if (made && PyList_Check(made))
+        communicator_from_sockets(made, timeout_s, part);
+    else if (made)
         communicator_from_object(made, part);
     return leave_python(state, made);
 }

@@ -12,6 +12,7 @@ python.extension_module(
   'config.c',
   'engine.c',
   'module.c',
+  'sockets.c',
   'tensors.c',
   'thread_pool.c',
   dependencies: core,

@@ -1,11 +1,14 @@
-"""The engine's collectives over gloo, in groups of its own."""
+"""The engine's collectives over gloo, in groups of its own, for ranks on several nodes."""
 
 import itertools
+import socket
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from ._sockets import connect_node
 
 # gloo's all-gather copies through a buffer, but needs fewer messages than sends to every peer.
 _DIRECT_BYTES = 2**16
@@ -25,12 +28,13 @@ class World:
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
 
-    def split(self, colors: memoryview, timeout_s: float) -> "Group":
+    def split(self, colors: memoryview, timeout_s: float) -> "Group | list[socket.socket | None]":
         by_rank = colors.cast("i").tolist()
         color = by_rank[self.rank]
         name = f"overspill/{next(_group_numbers)}/{color}"
         store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
-        return Group(store, by_rank[: self.rank].count(color), by_rank.count(color), timeout_s)
+        place = store, by_rank[: self.rank].count(color), by_rank.count(color), timeout_s
+        return connect_node(*place) or Group(*place)
 
 
 class Group:

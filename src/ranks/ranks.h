@@ -113,7 +113,8 @@ osp_status retire_stashes(osp_engine *engine);
 /* ---- values.c ---- */
 
 enum {
-    PIECE_ELEMENTS = 16 * GRAIN_ELEMENTS
+    /* Several chunks, so that the lanes share the work. */
+    PIECE_ELEMENTS = 64 * GRAIN_ELEMENTS
 };
 
 osp_status ranks_access(osp_engine *engine, osp_tensor id, const access_request *request);

@@ -157,6 +157,18 @@ def train(case, swap):
     return result | {"masters": torch.cat(masters)}
 
 
+def round_trip_of_large_tensor():
+    """Each shard takes several pieces, and far more than a socket holds."""
+    values = torch.arange(5e6 + 3).view(1, -1)
+    model = nn.Linear(values.numel(), 1, bias=False)
+    model.weight.data = values.clone()
+    engine = overspill.initialize(model=model, config=config_of(Case(3, "cpu"), ""))[0]
+    read = overspill.utils.safe_get_full_fp32_param(model.weight)
+    same = torch.equal(read, values) and torch.equal(model.weight + 0, values)
+    engine.close()
+    return same
+
+
 def parity(folder):
     ranks = dist.get_world_size()
     results = {tuple(case): train(case, folder / "swap") for case in cases_for(ranks)}
@@ -170,6 +182,7 @@ def parity(folder):
         "samples": torch.cat([*loader]).tolist(),
         "uses_mpi": "liboverspill_mpi" in Path("/proc/self/maps").read_text(),
     }
+    results["large tensor"] = round_trip_of_large_tensor()
     torch.save(results, folder / f"{dist.get_rank()}.pt")
 
 
@@ -189,6 +202,13 @@ def faults(folder):
     buffered = nn.Linear(3, 3)
     buffered.register_buffer("seen", torch.zeros(8 - 4 * odd))
     report("buffers", lambda: overspill.initialize(model=buffered, config=config))
+    hasty = config | {"overspill": {"timeout_s": 2}}
+    stalled = overspill.initialize(model=nn.Linear(3, 3), config=hasty)[0]
+    if not odd:
+        report("stall", stalled.step)
+    dist.barrier()
+    if odd:
+        report("stall", stalled.step)
     engine = start(case, swap)
     report("state", lambda: engine.save_checkpoint(folder / "x", client_state={"f": odd or print}))
     train_step(engine, case, 0)

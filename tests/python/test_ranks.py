@@ -22,11 +22,17 @@ def test_ranks_match_pytorch_on_the_joined_batch(launcher, ranks):
 
 
 @every_size
-def test_mpi_and_gloo_give_the_same_bits(ranks):
-    over_mpi, over_gloo = results_of("mpirun", ranks), results_of("torchrun", ranks)
+def test_mpi_and_sockets_give_the_same_bits(ranks):
+    over_mpi, over_sockets = results_of("mpirun", ranks), results_of("torchrun", ranks)
     assert over_mpi[0]["launch"]["uses_mpi"]
-    assert not over_gloo[0]["launch"]["uses_mpi"]
-    check_same_bits(over_mpi, over_gloo)
+    assert not over_sockets[0]["launch"]["uses_mpi"]
+    check_same_bits(over_mpi, over_sockets)
+
+
+@every_size
+@every_launcher
+def test_a_large_tensor_comes_back_whole(launcher, ranks):
+    assert all(result["large tensor"] for result in results_of(launcher, ranks))
 
 
 @every_size
@@ -58,6 +64,8 @@ def test_disagreement_failure_and_death_are_named(swap):
         assert "model: RankError: the ranks disagree on their tensors" in output
         assert "but rank 1 has weight (fp32, 5 x 3" in output
         assert "buffers: RankError: the ranks disagree on their buffers" in output
+    assert "stall: RankError" in second
+    assert "has not answered within overspill.timeout_s: timed out" in first
     assert "state: RankError: rank 0 failed" in second
     assert "path: RankError: rank 1 failed:" in first
     assert "path: StorageError" in second
