@@ -1,1 +1,1 @@
-test_sources += files('test_damage.c', 'test_refusals.c', 'test_resume.c')
+test_sources += files('test_damage.c', 'test_export.c', 'test_refusals.c', 'test_resume.c')

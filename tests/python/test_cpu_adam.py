@@ -1,6 +1,8 @@
 """DeepSpeedCPUAdam on its own, against torch's Adam."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -87,3 +89,24 @@ def test_refusals_change_nothing():
         trained(DeepSpeedCPUAdam, parameters(torch.float64, [(5,)]))
     with pytest.raises(UnsupportedError, match="amsgrad"):
         DeepSpeedCPUAdam(tensors, amsgrad=True)
+
+
+FORKING_JOB = """
+import multiprocessing, torch
+from overspill.ops.adam import DeepSpeedCPUAdam
+
+torch.set_num_threads(2)
+tensors = [torch.zeros(1000, requires_grad=True) for _ in range(1000)]
+for tensor in tensors:
+    tensor.grad = torch.ones(1000)
+optimizer = DeepSpeedCPUAdam(tensors)
+optimizer.step()
+child = multiprocessing.get_context("fork").Process(target=optimizer.step, daemon=True)
+child.start()
+child.join(60)
+assert child.exitcode == 0
+"""
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    subprocess.run([sys.executable, "-c", FORKING_JOB], check=True)

@@ -1,7 +1,10 @@
 /* Placement never changes the bits. */
 #include "tests/support/caller.h"
 
+#include <fenv.h>
 #include <inttypes.h>
+#include <pthread.h>
+#include <stdatomic.h>
 
 static void expect_bits(setup given, uint64_t expected) {
     cr_assert_eq(digest_of_job(&given), expected,
@@ -62,6 +65,41 @@ Test(placement, thread_counts_give_the_same_bits) {
     uint64_t expected = page_large_model(&given);
     for (given.threads = 1; given.threads < 16; given.threads *= 3)
         expect_bits(given, expected);
+}
+
+static atomic_int lent_threads;
+
+typedef struct {
+    void (*work)(void *argument);
+    void *argument;
+} loan;
+
+static void *round_upward_and_work(void *context) {
+    const loan *given = context;
+    fesetround(FE_UPWARD);
+    given->work(given->argument);
+    lent_threads += fegetround() == FE_UPWARD;
+    return NULL;
+}
+
+static bool lend_three_threads(void (*work)(void *argument), void *argument) {
+    pthread_t threads[3];
+    loan given = {work, argument};
+    for (size_t i = 0; i < LENGTH(threads); i++)
+        cr_assert_eq(pthread_create(&threads[i], NULL, round_upward_and_work, &given), 0);
+    for (size_t i = 0; i < LENGTH(threads); i++)
+        pthread_join(threads[i], NULL);
+    return true;
+}
+
+Test(placement, lent_threads_give_the_same_bits_and_keep_their_modes) {
+    setup given;
+    uint64_t expected = page_large_model(&given);
+    osp_set_thread_pool(lend_three_threads);
+    given.threads = 2;
+    expect_bits(given, expected);
+    expect_bits((setup){LARGE_MODEL, .threads = 2}, expected);
+    cr_assert(lent_threads > 0 && lent_threads % 3 == 0);
 }
 
 Test(placement, instruction_sets_give_the_same_bits) {
