@@ -95,6 +95,14 @@ if mpi.found()
 endif
 
 subdir('bench')
+# Here, beside the MPI module that it loads.
+executable(
+  'time_services',
+  'bench/time_services.c',
+  link_with: bench_library,
+  dependencies: core,
+  build_by_default: false,
+)
 subdir('cli')
 if get_option('tests')
   subdir('tests')

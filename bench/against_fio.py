@@ -52,15 +52,18 @@ def fio_rate(scratch: str, file_bytes: int, options: list[str]) -> float:
     return float(job["read"]["bw_bytes"] + job["write"]["bw_bytes"])
 
 
-def fio_best(folder: Path, update: dict[str, float], seconds: float) -> tuple[float, Setting]:
-    """Sweep fio over a file like the update's, with its share of reads."""
-    file_bytes = int(update["file_bytes"])
-    reads = update["read_bytes"] / (update["read_bytes"] + update["written_bytes"])
+def fio_sweep(
+    folder: Path, traffic: dict[str, float], seconds: float, settings: list[Setting] = SWEEP
+) -> list[tuple[float, Setting]]:
+    """Each setting's rate, the best first, on a file of that size and with that share of reads."""
+    file_bytes = int(traffic["file_bytes"])
+    reads = traffic["read_bytes"] / (traffic["read_bytes"] + traffic["written_bytes"])
     mix = [f"--rwmixread={round(100 * reads)}", "--time_based", f"--runtime={seconds * 1e3:.0f}ms"]
     with tempfile.TemporaryDirectory(prefix="fio-", dir=folder) as scratch:
         # Reads of unwritten space never reach the disk.
         fio_rate(scratch, file_bytes, Setting("write", "4m", 8, 1).options())
-        return max((fio_rate(scratch, file_bytes, mix + each.options()), each) for each in SWEEP)
+        rates = [(fio_rate(scratch, file_bytes, mix + each.options()), each) for each in settings]
+    return sorted(rates, reverse=True)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -89,7 +92,7 @@ def main() -> None:
     for number in range(1, arguments.rounds + 1):
         report = run_json(bench + arguments.others)
         disk, ram = report["disk"], report["ram"]
-        best, setting = fio_best(arguments.folder, disk, arguments.seconds)
+        best, setting = fio_sweep(arguments.folder, disk, arguments.seconds)[0]
         disk_shares.append(disk["bytes_per_second"] / best)
         ram_shares.append(ram["share_of_limit"])
         print(

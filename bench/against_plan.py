@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from compare.jobs import Step, llama
-from compare.time_steps import disk_bytes, make_config, open_engine, train_step
+from compare.time_steps import counters, make_config, open_engine, train_step
 
 MIB = 2**20
 JOBS = [
@@ -26,9 +26,9 @@ def compare(job: Step, folder: Path) -> bool:
     engine = open_engine(job, folder)
     for _ in range(3):
         train_step(engine, job)
-    before = disk_bytes()
-    seconds = statistics.median(train_step(engine, job) for _ in range(5))
-    traffic, stats = (disk_bytes() - before) / 5, engine.stats()
+    before = counters()["disk_bytes"]
+    seconds = statistics.median(train_step(engine, job)[0] for _ in range(5))
+    traffic, stats = (counters()["disk_bytes"] - before) / 5, engine.stats()
     engine.module.config.save_pretrained(folder)
     engine.close()
 

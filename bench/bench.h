@@ -16,11 +16,12 @@ typedef struct {
     state_format state;
     osp_device_kind device;
     uint64_t accumulation_steps;
-    uint64_t threads;
+    uint64_t threads; /* 0 lets the engine choose */
     io_choice io;
     osp_tier offload;                        /* the lowest tier for weights and optimizer alike */
     const char *folder;                      /* needed where that is the disk */
     const char *host_memory, *device_memory; /* as a config takes them, or NULL */
+    const osp_communicator *ranks;           /* NULL for one */
 } workload;
 
 /* The words for a workload's enums. Each list ends with NULL. */

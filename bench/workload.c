@@ -45,7 +45,8 @@ static cJSON *describe(const workload *job) {
     cJSON *own = cJSON_AddObjectToObject(config, "overspill");
     cJSON_AddStringToObject(own, "state", state_words[job->state]);
     cJSON_AddStringToObject(own, "io", io_words[job->io]);
-    cJSON_AddNumberToObject(own, "threads", (double)job->threads);
+    if (job->threads)
+        cJSON_AddNumberToObject(own, "threads", (double)job->threads);
     if (job->host_memory)
         cJSON_AddStringToObject(own, "host_memory", job->host_memory);
     if (job->device_memory)
@@ -66,7 +67,8 @@ osp_status config_from_tree(cJSON *json, osp_config **config) {
 osp_status workload_open_engine(const workload *job, osp_engine **engine) {
     osp_config *config;
     TRY(config_from_tree(describe(job), &config));
-    osp_status status = osp_open(config, &(osp_options){.device = job->device}, engine);
+    osp_status status =
+        osp_open(config, &(osp_options){.device = job->device, .communicator = job->ranks}, engine);
     osp_config_free(config);
     /* Asking for a GPU that is not there is bad input. */
     return status == OSP_ERROR_DEVICE

@@ -1,7 +1,7 @@
 """Time Overspill against DeepSpeed and plain PyTorch, on the CPU, and print the table.
 
 With no ROW, everything is measured anew. Named rows measure Overspill again, and reuse the peers'
-figures from the last run of that size. The status is 1 if a row could not be measured.
+slow figures from the last run of that size. The status is 1 if a row could not be measured.
 """
 
 import argparse

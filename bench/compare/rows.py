@@ -59,6 +59,10 @@ def compute_seconds(runner: Runner, job: Step, passes: Figures) -> float:
     return job.accumulate * passes["cpu_seconds"] / len(os.sched_getaffinity(0)) + update
 
 
+def io_seconds(own: Figures) -> float:
+    return own["disk_bytes"] / own["disk_rate"]
+
+
 def time_deepspeed(runner: Runner, job: Step) -> Figures:
     return runner.time(job._replace(engine="deepspeed", state="exact"))
 
@@ -75,8 +79,8 @@ def against_deepspeed(
     line.conditions["RAM"] = own["ram_bytes"] <= ram_bytes
     if on_disk:
         traffic = least_traffic(job, own["parameters"], own["host_bytes"])
-        line.limit_seconds = max(line.limit_seconds, traffic / runner.disk_rate())
-        line.disk_share = own["disk_bytes"] / own["seconds"] / runner.disk_rate()
+        line.limit_seconds = max(line.limit_seconds, traffic / own["disk_rate"])
+        line.disk_share = io_seconds(own) / own["seconds"]
     return line
 
 
@@ -102,19 +106,20 @@ def on_cpu(runner: Runner) -> list[Line]:
 
 
 def adam_path(runner: Runner) -> list[Line]:
-    own = runner.kernel("exact")
-    peer = runner.time(Update("deepspeed", 4, int(own["parameters"] / 4), casts=True))
-    return [Line("Adam from bf16 gradients to bf16 weights", 2, own, peer)]
+    job = Update("deepspeed", 4, int(runner.parameters / 24), casts=True)
+    own, peer = runner.time_in_turn(lambda: runner.time_kernel("exact"), runner.launcher(job))
+    case = "Adam from bf16 gradients to bf16 weights"
+    return [Line(case, 2, own, peer, limit_seconds=own["limit_seconds"])]
 
 
 def stand_alone(runner: Runner) -> list[Line]:
     large, small = (8, int(scaled(runner, 2.5e7))), (max(1, int(scaled(runner, 4000))), 2048)
     lines = []
     for kind, shape in {"large": large, "many small": small}.items():
-        peers = {"DeepSpeed": "deepspeed", "PyTorch": "torch"}
-        times = {name: runner.time(Update(engine, *shape)) for name, engine in peers.items()}
+        engines = ("overspill", "deepspeed", "torch")
+        own, *peers = runner.time_in_turn(*(runner.launcher(Update(e, *shape)) for e in engines))
+        times = dict(zip(("DeepSpeed", "PyTorch"), peers, strict=True))
         best = min(times, key=lambda name: times[name]["seconds"])
-        own = runner.time(Update("overspill", *shape))
         lines.append(Line(f"fp32 optimizer, {kind} tensors", 1, own, times[best], best))
     return lines
 
@@ -127,24 +132,34 @@ def start_up(runner: Runner) -> list[Line]:
     return [Line("start-up to the end of the second update", 2, own, peer)]
 
 
+def against_limit(runner: Runner, case: str, job: Step, passes: Figures) -> Line:
+    own = runner.time_beside_fio(job)
+    limit = max(io_seconds(own), compute_seconds(runner, job, passes))
+    share = io_seconds(own) / own["seconds"]
+    case = f"{case} ({job.tokens} tokens)"
+    return Line(case, 1 / 1.1, own, {"seconds": limit}, "limit", limit, share)
+
+
 def overlap(runner: Runner) -> list[Line]:
     job = llama(runner.parameters)
     short = runner.time_within(job, time_deepspeed(runner, job)["ram_bytes"])
-    io_seconds = short["disk_bytes"] / runner.disk_rate()
-    passes = runner.time(job._replace(engine="passes", wanted_seconds=round(io_seconds, 2)))
+    passes = runner.time(job._replace(engine="passes", wanted_seconds=round(io_seconds(short), 2)))
     job = job._replace(tokens=int(passes["tokens"]), host_bytes=int(short["host_bytes"]))
-    own = runner.time(job)
-    io_seconds = own["disk_bytes"] / runner.disk_rate()
-    limit = max(io_seconds, compute_seconds(runner, job, passes))
-    case = f"compute as long as I/O ({job.tokens} tokens)"
-    return [
-        Line(case, 1 / 1.1, own, {"seconds": limit}, "limit", limit, io_seconds / own["seconds"])
-    ]
+    even = against_limit(runner, "compute as long as I/O", job, passes)
+
+    # The backward pass needs the update to have ended, and moves only its 16-bit gradients.
+    update_bytes = even.own["disk_bytes"] - 2 * even.own["parameters"]
+    in_turn = {"seconds": update_bytes / even.own["disk_rate"] + passes["backward_seconds"]}
+    ordered = Line("the same, against what cannot overlap", 1 / 1.1, even.own, in_turn, "in turn")
+
+    job = job._replace(tokens=3 * job.tokens, steps=1)
+    passes = runner.time(job._replace(engine="passes", host_bytes=0))
+    return [even, ordered, against_limit(runner, "forward pass as long as I/O", job, passes)]
 
 
 def all_fits(runner: Runner) -> list[Line]:
     job = llama(1e7)._replace(offload="none", steps=50)
-    own, peer = runner.time(job), runner.time(job._replace(engine="torch"))
+    own, peer = runner.time_in_turn(*map(runner.launcher, (job, job._replace(engine="torch"))))
     return [Line("1e7 parameters that all fit, fp32", 1 / 1.1, own, peer, "PyTorch")]
 
 

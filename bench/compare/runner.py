@@ -1,7 +1,9 @@
 """Takes each measurement once, in a process of its own, and keeps the figures in a file."""
 
 import json
+import math
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -9,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from against_fio import fio_best
+from against_fio import Setting, fio_sweep
 
 from .jobs import Step, Update, llama
 
@@ -32,6 +34,7 @@ FOR_DEEPSPEED = {
     "WORLD_SIZE": "1",
 }
 LEAST_HOST_BYTES = 16 << 20
+ROUNDS = 3
 
 
 class MeasurementError(Exception):
@@ -54,6 +57,7 @@ class Runner:
         self.results: dict[str, Any] = {"peers": {}, "rows": {}}
         self._own: dict[str, Figures] = {}
         self._deepspeed_ready = False
+        self._fio_settings: list[Setting] = []
 
     def save(self) -> None:
         draft = self.file.with_suffix(".draft")
@@ -101,6 +105,13 @@ class Runner:
     def time(self, job: Step | Update) -> Figures:
         return self._once(repr(job), job.engine == "overspill", lambda: self._launch(job))
 
+    def time_beside_fio(self, job: Step) -> Figures:
+        """A disk's speed drifts, so its rate is taken straight after the run."""
+        figures = self.time(job)
+        if "disk_rate" not in figures:
+            figures["disk_rate"] = self._disk_rate(figures) if figures["disk_bytes"] else math.inf
+        return figures
+
     def time_within(self, job: Step, ram_bytes: float) -> Figures:
         """Overspill with the host_memory that keeps its whole process under `ram_bytes`."""
         probe = Step("overspill", job.width, 3, host_bytes=LEAST_HOST_BYTES, steps=1)
@@ -108,25 +119,40 @@ class Runner:
         for margin in (0.02, 0.01):
             overhead = figures["ram_bytes"] - figures["host_peak_bytes"]
             host_bytes = max(LEAST_HOST_BYTES, int(ram_bytes * (1 - margin) - overhead))
-            figures = self.time(job._replace(host_bytes=host_bytes))
+            job = job._replace(host_bytes=host_bytes)
+            figures = self.time(job)
             if figures["ram_bytes"] <= ram_bytes:
                 break
-        return figures | {"host_bytes": host_bytes}
+        return self.time_beside_fio(job) | {"host_bytes": host_bytes}
 
-    def kernel(self, state: str) -> Figures:
+    def time_in_turn(self, *takers: Callable[[], Figures]) -> list[Figures]:
+        """For short work, which a moment's noise would decide: each one's median round."""
+        rounds = [[take() for take in takers] for _ in range(ROUNDS)]
+        return [median_of(each) for each in zip(*rounds, strict=True)]
+
+    def launcher(self, job: Step | Update) -> Callable[[], Figures]:
+        print(f"  {job!r}", file=sys.stderr)
+        return lambda: self._launch(job)
+
+    def time_kernel(self, state: str) -> Figures:
         """Overspill's update in RAM, from bf16 gradients to bf16 weights."""
         parameters = int(self.parameters / 6)
         command: list[str | Path] = [Path(sys.executable).with_name("overspill"), "bench", "adam"]
         command += ["--json", f"--params={parameters}", f"--state={state}"]
+        report = json.loads(run(command))["ram"]
+        limit = report["seconds"] * report["share_of_limit"]
+        return {"seconds": report["seconds"], "limit_seconds": limit, "parameters": parameters}
 
-        def take() -> Figures:
-            return {"seconds": json.loads(run(command))["ram"]["seconds"], "parameters": parameters}
+    def kernel(self, state: str) -> Figures:
+        return self._once(f"bench adam --state {state}", True, lambda: self.time_kernel(state))
 
-        return self._once(f"overspill bench adam --state {state}", True, take)
+    def _disk_rate(self, figures: Figures) -> float:
+        """fio's best, in bytes a second, on a file and a mix like those of the run just ended."""
+        if not self._fio_settings:
+            self._fio_settings = [each for _, each in fio_sweep(self.folder, figures, 1)[:3]]
+        return fio_sweep(self.folder, figures, 2, self._fio_settings)[0][0]
 
-    def disk_rate(self) -> float:
-        """fio's best, in bytes a second, on a file and a mix like those of a step."""
-        shape = {"file_bytes": 8 * self.parameters, "read_bytes": 16, "written_bytes": 14}
-        return self._once("fio", False, lambda: {"rate": fio_best(self.folder, shape, 1)[0]})[
-            "rate"
-        ]
+
+def median_of(rounds: tuple[Figures, ...]) -> Figures:
+    middle = statistics.median_low(each["seconds"] for each in rounds)
+    return next(each for each in rounds if each["seconds"] == middle)

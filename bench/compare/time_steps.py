@@ -21,7 +21,7 @@ ADAM: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.01}
 
 
 def make_config(job: Step, folder: Path) -> dict[str, Any]:
-    zero: dict[str, Any] = {"stage": 3}
+    zero: dict[str, Any] = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True}
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": job.accumulate,
@@ -112,21 +112,25 @@ def proc_number(file: str, field: str) -> int:
     return int(Path("/proc/self", file).read_text().split(f"\n{field}:")[1].split()[0])
 
 
-def disk_bytes() -> int:
-    return proc_number("io", "read_bytes") + proc_number("io", "write_bytes")
+def counters() -> dict[str, float]:
+    read, written = proc_number("io", "read_bytes"), proc_number("io", "write_bytes")
+    traffic = {"read_bytes": read, "written_bytes": written, "disk_bytes": read + written}
+    return {"cpu_seconds": time.process_time(), **traffic}
 
 
-def train_step(engine: Any, job: Step) -> float:
-    """Returns how long it took."""
-    start = time.perf_counter()
+def train_step(engine: Any, job: Step) -> tuple[float, float]:
+    """Returns how long it took, and how much of that was backward passes."""
+    start, backward_seconds = time.perf_counter(), 0.0
     for _ in range(job.accumulate):
         tokens = torch.randint(vocabulary(job), (1, job.tokens), device=engine.device)
         loss = engine(input_ids=tokens, labels=tokens).loss
+        backward_seconds -= time.perf_counter()
         engine.backward(loss)
+        backward_seconds += time.perf_counter()
         engine.step()
     if not loss.isfinite():
         sys.exit("the loss is not finite, so updates may have been skipped")
-    return time.perf_counter() - start
+    return time.perf_counter() - start, backward_seconds
 
 
 def measure(job: Step, folder: Path) -> dict[str, float]:
@@ -146,17 +150,18 @@ def measure(job: Step, folder: Path) -> dict[str, float]:
     if job.engine == "overspill":
         train_step(engine, job)  # leaves an update under way again
         figures["host_peak_bytes"] = engine.stats()["host"]["peak_bytes"]
+        figures["file_bytes"] = engine.stats()["disk"]["held_bytes"]
     for _ in range(4 if job.wanted_seconds else 0):
-        factor = min(8, job.wanted_seconds / train_step(engine, job))
+        factor = min(8, job.wanted_seconds / train_step(engine, job)[0])
         job = job._replace(tokens=32 * max(1, round(job.tokens * factor / 32)))
 
-    first_bytes, first_cpu = disk_bytes(), time.process_time()
-    seconds = statistics.median(train_step(engine, job) for _ in range(job.steps))
+    before = counters()
+    times = [train_step(engine, job) for _ in range(job.steps)]
+    figures |= {name: (now - before[name]) / job.steps for name, now in counters().items()}
     return figures | {
-        "seconds": seconds,
+        "seconds": statistics.median(whole for whole, _ in times),
+        "backward_seconds": statistics.median(backward for _, backward in times),
         "tokens": job.tokens,
-        "cpu_seconds": (time.process_time() - first_cpu) / job.steps,
-        "disk_bytes": (disk_bytes() - first_bytes) / job.steps,
         # Not getrusage, whose peak includes that of the process which started this one.
         "ram_bytes": 1024 * proc_number("status", "VmHWM"),
     }
