@@ -135,7 +135,9 @@ static void step_and_stall(const osp_adam *groups) {
     static kernel_set kernels;
     kernels = *kernels_find(NULL);
     kernels.adam = stalling_adam;
-    caller_start(&loop, &(setup){.kernels = &kernels, .options.interrupted = is_stalled});
+    caller_start(&loop, &(setup){.optimizer = OSP_TIER_HOST,
+                                 .kernels = &kernels,
+                                 .options.interrupted = is_stalled});
     EXPECT_OK(caller_pass(&loop, 0));
     stalled = true;
     EXPECT_OK(osp_step(loop.engine, groups, LENGTH(GROUPS), NULL));
