@@ -4,6 +4,9 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 static void (*run_parallel)(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
 static int (*team_size)(void);
@@ -16,9 +19,23 @@ static bool lend_threads(void (*work)(void *argument), void *argument) {
     return true;
 }
 
-/* A child would wait for ever for its parent's threads. */
+/* A forked child would wait for ever for its parent's threads. */
 static void withdraw_threads(void) {
     osp_set_thread_pool(NULL);
+}
+
+static bool may_be_forked(void) {
+    const unsigned forked_without_exec = 0x40; /* PF_FORKNOEXEC */
+    char line[1024] = "";
+    FILE *file = fopen("/proc/self/stat", "re");
+    if (!file)
+        return true;
+    /* The flags are the seventh field after the name, which may hold anything. */
+    const char *field = fgets(line, sizeof line, file) ? strrchr(line, ')') : NULL;
+    fclose(file);
+    for (int i = 0; i < 7 && field; i++)
+        field = strchr(field + 1, ' ');
+    return !field || strtoul(field, NULL, 10) & forked_without_exec;
 }
 
 /* Looked up, not linked: a wheel would bring a second runtime, with threads of its own. */
@@ -26,7 +43,8 @@ FUNCTION(lend_openmp_threads) {
     PARSE("");
     *(void **)&run_parallel = dlsym(RTLD_DEFAULT, "GOMP_parallel");
     *(void **)&team_size = dlsym(RTLD_DEFAULT, "omp_get_max_threads");
-    if (run_parallel && team_size && pthread_atfork(NULL, NULL, withdraw_threads) == 0)
+    if (run_parallel && team_size && !may_be_forked() &&
+        pthread_atfork(NULL, NULL, withdraw_threads) == 0)
         osp_set_thread_pool(lend_threads);
     Py_RETURN_NONE;
 }

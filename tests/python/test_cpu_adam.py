@@ -93,18 +93,24 @@ def test_refusals_change_nothing():
 
 FORKING_JOB = """
 import multiprocessing, torch
-from overspill.ops.adam import DeepSpeedCPUAdam
+
+def update():
+    from overspill.ops.adam import DeepSpeedCPUAdam
+
+    tensors = [torch.zeros(1000, requires_grad=True) for _ in range(1000)]
+    for tensor in tensors:
+        tensor.grad = torch.ones(1000)
+    DeepSpeedCPUAdam(tensors).step()
 
 torch.set_num_threads(2)
-tensors = [torch.zeros(1000, requires_grad=True) for _ in range(1000)]
-for tensor in tensors:
-    tensor.grad = torch.ones(1000)
-optimizer = DeepSpeedCPUAdam(tensors)
-optimizer.step()
-child = multiprocessing.get_context("fork").Process(target=optimizer.step, daemon=True)
-child.start()
-child.join(60)
-assert child.exitcode == 0
+torch.ones(10**6).add_(1)  # starts the threads
+import torch._dynamo  # once, and not in each process
+for _ in ("imported by the child", "imported by the parent"):
+    child = multiprocessing.get_context("fork").Process(target=update, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+    update()
 """
 
 
