@@ -53,7 +53,7 @@ bool communicator_from_object(PyObject *object, osp_communicator *made);
 
 /* ---- sockets.c ---- */
 
-/* A communicator over copies of a list of sockets, by rank, with None for this rank. */
+/* A communicator that takes over a list of sockets, by rank, with None for this rank. */
 bool communicator_from_sockets(PyObject *list, double timeout_s, osp_communicator *made);
 
 /* ---- engine.c ---- */

@@ -4,7 +4,6 @@
 #include "base/clock.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <math.h>
 #include <poll.h>
 #include <stdlib.h>
@@ -136,9 +135,10 @@ static bool add_peer(mesh *self, PyObject *item) {
         self->rank = self->size++;
         return true;
     }
-    int given = PyObject_AsFileDescriptor(item);
-    if (given >= 0 && (*own = fcntl(given, F_DUPFD_CLOEXEC, 0)) < 0)
-        PyErr_SetFromErrno(PyExc_OSError);
+    PyObject *descriptor = PyObject_CallMethod(item, "detach", NULL);
+    if (descriptor)
+        *own = (int)PyLong_AsLong(descriptor);
+    Py_XDECREF(descriptor);
     self->size++;
     return *own >= 0;
 }

@@ -45,6 +45,8 @@ def connect_node(
         store.set(f"reached/{rank}", str(all(peers[:rank])))
         # The listener must outlast every call, so no verdict is skipped.
         if "False" in [posted(f"reached/{other}") for other in range(size)]:
+            for peer in filter(None, peers):
+                peer.close()
             return None
         while None in peers[rank + 1 :]:
             called = listener.accept()[0]
@@ -53,4 +55,6 @@ def connect_node(
             # Any user of the machine can call such an address.
             if secrets.compare_digest(said, secret.encode()):
                 peers[other] = called
+            else:
+                called.close()
     return peers
