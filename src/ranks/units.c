@@ -228,7 +228,11 @@ osp_status ranks_commit(osp_engine *engine) {
         self->units[index].index = index;
         lay_out(engine, &self->units[index]);
     }
-    TRY(plan_and_reserve(engine));
+    osp_status status = plan_and_reserve(engine);
+    /* All take the first refusal's text: the first shards are the largest, so its need is too. */
+    if (status == OSP_ERROR_BUDGET)
+        team_meet(&self->team, &(notice){.kind = SAYS_FAILED});
+    TRY(status);
     for (uint32_t index = 0; index < self->unit_count; index++)
         TRY(unit_changed(&self->units[index]));
     TRY(lanes_wait(&self->worker, NULL));

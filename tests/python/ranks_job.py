@@ -202,6 +202,8 @@ def faults(folder):
     buffered = nn.Linear(3, 3)
     buffered.register_buffer("seen", torch.zeros(8 - 4 * odd))
     report("buffers", lambda: overspill.initialize(model=buffered, config=config))
+    tiny = config_of(Case(3, "cpu"), "") | {"overspill": {"host_memory": "64KiB"}}
+    report("budget", lambda: overspill.initialize(model=nn.Linear(255, 1), config=tiny))
     hasty = config | {"overspill": {"timeout_s": 2}}
     stalled = overspill.initialize(model=nn.Linear(3, 3), config=hasty)[0]
     if not odd:

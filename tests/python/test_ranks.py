@@ -63,6 +63,7 @@ def test_disagreement_failure_and_death_are_named(swap):
         assert "stage = 3, but rank 1 has zero_optimization.stage = 2" in output
         assert "model: RankError: the ranks disagree on their tensors" in output
         assert "but rank 1 has weight (fp32, 5 x 3" in output
+        assert "budget: BudgetError: rank 0 failed: overspill.host_memory is 64KiB" in output
         assert "buffers: RankError: the ranks disagree on their buffers" in output
     assert "stall: RankError" in second
     assert "has not answered within overspill.timeout_s: timed out" in first
