@@ -5,6 +5,10 @@
 
 #include <stdlib.h>
 
+enum {
+    NARROWED_ELEMENTS = 1 << 20
+};
+
 typedef struct {
     const char *file;
     osp_engine *engine;
@@ -23,11 +27,14 @@ static osp_status read_live(void *context, const saved_tensor *t, uint64_t first
     if (dtype == t->dtype || dtype == OSP_FP32)
         return read_part(context, t->id, dtype == t->dtype ? OSP_WEIGHTS : OSP_MASTER, first, count,
                          values);
-    float *masters = malloc(count * sizeof *masters);
-    osp_status status =
-        masters ? read_part(context, t->id, OSP_MASTER, first, count, masters) : FAIL_NO_MEMORY();
-    if (status == OSP_OK)
-        values_from_fp32(dtype, values, 1, masters, count);
+    float *masters = malloc(NARROWED_ELEMENTS * sizeof *masters);
+    osp_status status = masters ? OSP_OK : FAIL_NO_MEMORY();
+    for (uint64_t done = 0; done < count && status == OSP_OK; done += NARROWED_ELEMENTS) {
+        uint64_t length = size_min(NARROWED_ELEMENTS, count - done);
+        status = read_part(context, t->id, OSP_MASTER, first + done, length, masters);
+        if (status == OSP_OK)
+            values_from_fp32(dtype, values + done * dtype_bytes(dtype), 1, masters, length);
+    }
     free(masters);
     return status;
 }

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#define BUFFER_BYTES (16 * MIB)
+#define BUFFER_BYTES (8 * MIB)
 
 static osp_status write_buffer(lane *worker, void *context, uint64_t task) {
     (void)task;

@@ -8,7 +8,7 @@
 
 enum {
     /* One of the writer's buffers is used twice, and the file ends within a block. */
-    ELEMENTS = 17 * 1000 * 1000 + 1,
+    ELEMENTS = 9 * 1000 * 1000 + 1,
 };
 
 /* Whole numbers that bf16 rounds and fp16 holds. */
