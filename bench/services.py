@@ -1,6 +1,8 @@
 """Time steps, checkpoints, export, loading and generation through Python, C and the command line.
 
-Beside each is fio's best time for the bytes that Python's run moved. Run it in a checkout.
+Beside each is fio's time for the bytes that Python's run moved, at the better of two settings.
+Python runs a Llama, and C a synthetic model of that size, whose passes compute less. On NVMe,
+host_memory is one byte for each parameter. Run it in a checkout.
 """
 
 import argparse
@@ -82,10 +84,11 @@ def time_pretrained(job: Step, folder: Path) -> Timing:
 
 
 def fio_seconds(folder: Path, read: int, written: int, new_file: bool) -> float:
-    """Its best for reading and writing that much at once. A new file is synced, as a save's is."""
+    """Its time for reading and writing that much at once. A new file is synced, as a save's is."""
     times: list[float] = []
-    for block in ("1m", "4m"):
-        command = ["fio", "--ioengine=io_uring", "--direct=1", "--iodepth=16", f"--bs={block}"]
+    for block, depth in (("1m", 16), ("4m", 32)):
+        command = ["fio", "--ioengine=io_uring", "--direct=1", f"--iodepth={depth}"]
+        command += [f"--bs={block}"]
         command += ["--output-format=json", f"--directory={folder}"]
         if read > 2**22:
             size = min(read, 2**31)
@@ -161,7 +164,7 @@ def main() -> None:
     option("folder", type=Path, help="a folder on the disk to measure")
     option("--params", type=float, nargs="+", default=[1e7, 3e8], help="default: 1e7 3e8")
     option("--ranks", type=int, nargs="+", default=[1, 2], help="default: 1 2")
-    option("--offload", choices=["nvme", "cpu"], default="nvme", help="nvme has a byte of RAM each")
+    option("--offload", choices=["nvme", "cpu"], default="nvme")
     option("--as-rank", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()

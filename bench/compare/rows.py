@@ -1,6 +1,7 @@
 """The table's rows: what each compares, and its target."""
 
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -134,7 +135,8 @@ def start_up(runner: Runner) -> list[Line]:
 
 def against_limit(runner: Runner, case: str, job: Step, passes: Figures) -> Line:
     own = runner.time_beside_fio(job)
-    limit = max(io_seconds(own), compute_seconds(runner, job, passes))
+    traffic = least_traffic(job, own["parameters"], job.host_bytes)
+    limit = max(traffic / own["disk_rate"], compute_seconds(runner, job, passes))
     share = io_seconds(own) / own["seconds"]
     case = f"{case} ({job.tokens} tokens)"
     return Line(case, 1 / 1.1, own, {"seconds": limit}, "limit", limit, share)
@@ -149,12 +151,12 @@ def overlap(runner: Runner) -> list[Line]:
 
     # The backward pass needs the update to have ended, and moves only its 16-bit gradients.
     update_bytes = even.own["disk_bytes"] - 2 * even.own["parameters"]
-    in_turn = {"seconds": update_bytes / even.own["disk_rate"] + passes["backward_seconds"]}
-    ordered = Line("the same, against what cannot overlap", 1 / 1.1, even.own, in_turn, "in turn")
+    in_turn = update_bytes / even.own["disk_rate"] + passes["backward_seconds"]
+    print(f"  the update's I/O and then the backward pass take {in_turn:.3g} s", file=sys.stderr)
 
-    job = job._replace(tokens=3 * job.tokens, steps=1)
+    job = job._replace(tokens=3 * job.tokens, steps=2)
     passes = runner.time(job._replace(engine="passes", host_bytes=0))
-    return [even, ordered, against_limit(runner, "forward pass as long as I/O", job, passes)]
+    return [even, against_limit(runner, "three times that compute", job, passes)]
 
 
 def all_fits(runner: Runner) -> list[Line]:

@@ -57,7 +57,7 @@ class Runner:
         self.results: dict[str, Any] = {"peers": {}, "rows": {}}
         self._own: dict[str, Figures] = {}
         self._deepspeed_ready = False
-        self._fio_settings: list[Setting] = []
+        self._fio_settings: dict[float, list[Setting]] = {}  # the best, by share of reads
 
     def save(self) -> None:
         draft = self.file.with_suffix(".draft")
@@ -148,9 +148,10 @@ class Runner:
 
     def _disk_rate(self, figures: Figures) -> float:
         """fio's best, in bytes a second, on a file and a mix like those of the run just ended."""
-        if not self._fio_settings:
-            self._fio_settings = [each for _, each in fio_sweep(self.folder, figures, 1)[:3]]
-        return fio_sweep(self.folder, figures, 2, self._fio_settings)[0][0]
+        reads = round(5 * figures["read_bytes"] / figures["disk_bytes"]) / 5
+        if reads not in self._fio_settings:
+            self._fio_settings[reads] = [each for _, each in fio_sweep(self.folder, figures, 1)[:3]]
+        return fio_sweep(self.folder, figures, 2, self._fio_settings[reads])[0][0]
 
 
 def median_of(rounds: tuple[Figures, ...]) -> Figures:
