@@ -4,6 +4,7 @@ Rounds of `overspill bench adam` alternate with rounds of fio, so that both meet
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import os
@@ -12,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,18 +54,23 @@ def fio_rate(scratch: str, file_bytes: int, options: list[str]) -> float:
     return float(job["read"]["bw_bytes"] + job["write"]["bw_bytes"])
 
 
-def fio_sweep(
-    folder: Path, traffic: dict[str, float], seconds: float, settings: list[Setting] = SWEEP
-) -> list[tuple[float, Setting]]:
-    """Each setting's rate, the best first, on a file of that size and with that share of reads."""
+@contextlib.contextmanager
+def fio_like(
+    folder: Path, traffic: dict[str, float]
+) -> Iterator[Callable[[Setting, float], float]]:
+    """Gives the rate of a setting over some seconds, with that file size and share of reads."""
     file_bytes = int(traffic["file_bytes"])
     reads = traffic["read_bytes"] / (traffic["read_bytes"] + traffic["written_bytes"])
-    mix = [f"--rwmixread={round(100 * reads)}", "--time_based", f"--runtime={seconds * 1e3:.0f}ms"]
     with tempfile.TemporaryDirectory(prefix="fio-", dir=folder) as scratch:
+
+        def rate(setting: Setting, seconds: float) -> float:
+            mix = [f"--rwmixread={round(100 * reads)}", "--time_based"]
+            mix.append(f"--runtime={seconds * 1e3:.0f}ms")
+            return fio_rate(scratch, file_bytes, mix + setting.options())
+
         # Reads of unwritten space never reach the disk.
         fio_rate(scratch, file_bytes, Setting("write", "4m", 8, 1).options())
-        rates = [(fio_rate(scratch, file_bytes, mix + each.options()), each) for each in settings]
-    return sorted(rates, reverse=True)
+        yield rate
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -92,7 +99,8 @@ def main() -> None:
     for number in range(1, arguments.rounds + 1):
         report = run_json(bench + arguments.others)
         disk, ram = report["disk"], report["ram"]
-        best, setting = fio_sweep(arguments.folder, disk, arguments.seconds)[0]
+        with fio_like(arguments.folder, disk) as rate:
+            best, setting = max((rate(each, arguments.seconds), each) for each in SWEEP)
         disk_shares.append(disk["bytes_per_second"] / best)
         ram_shares.append(ram["share_of_limit"])
         print(

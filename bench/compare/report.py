@@ -20,6 +20,7 @@ def both(line: Line, name: str, unit: float) -> str:
 def cells(line: Line) -> dict[str, str]:
     failed = "".join(f", {name}" for name, holds in line.conditions.items() if not holds)
     limit_share = line.limit_seconds / line.own["seconds"]
+    disk_shares = map(line.share_of, ("best_disk_rate", "disk_rate"))
     return {
         "Case": line.case,
         "Overspill": seconds_text(line.own["seconds"]),
@@ -28,7 +29,7 @@ def cells(line: Line) -> dict[str, str]:
         "Target": f"{line.target:.2g}x" + ("" if line.met else f" (missed{failed})"),
         "Peak RAM, GiB": both(line, "ram_bytes", 2**30),
         "Disk, GB a step": both(line, "disk_bytes", 1e9),
-        "Of fio's rate": f"{line.disk_share:.0%}" if line.disk_share else "",
+        "Of fio, best / sustained": " / ".join(f"{share:.0%}" for share in disk_shares if share),
         "Of the limit": f"{limit_share:.0%}" if limit_share else "",
     }
 

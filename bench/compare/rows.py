@@ -1,5 +1,6 @@
 """The table's rows: what each compares, and its target."""
 
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -23,13 +24,16 @@ class Line:
     peer: Figures
     peer_name: str = "DeepSpeed"
     limit_seconds: float = 0
-    disk_share: float = 0
     # The rest of the target, in words, and whether each part holds.
     conditions: dict[str, bool] = field(default_factory=dict)
 
     @property
     def ratio(self) -> float:
         return self.peer["seconds"] / self.own["seconds"]
+
+    def share_of(self, rate: str) -> float:
+        """Of one of fio's rates; 0 where the disk was not used."""
+        return self.own.get("disk_bytes", 0) / self.own["seconds"] / self.own.get(rate, math.inf)
 
     @property
     def met(self) -> bool:
@@ -60,10 +64,6 @@ def compute_seconds(runner: Runner, job: Step, passes: Figures) -> float:
     return job.accumulate * passes["cpu_seconds"] / len(os.sched_getaffinity(0)) + update
 
 
-def io_seconds(own: Figures) -> float:
-    return own["disk_bytes"] / own["disk_rate"]
-
-
 def time_deepspeed(runner: Runner, job: Step) -> Figures:
     return runner.time(job._replace(engine="deepspeed", state="exact"))
 
@@ -81,7 +81,6 @@ def against_deepspeed(
     if on_disk:
         traffic = least_traffic(job, own["parameters"], own["host_bytes"])
         line.limit_seconds = max(line.limit_seconds, traffic / own["disk_rate"])
-        line.disk_share = io_seconds(own) / own["seconds"]
     return line
 
 
@@ -97,7 +96,7 @@ def on_nvme(
 
 def exact(runner: Runner) -> list[Line]:
     [line] = on_nvme("exact state, no more RAM", 3)(runner)
-    line.conditions["disk at 90% of fio"] = line.disk_share >= 0.9
+    line.conditions["disk at 90% of fio"] = line.share_of("best_disk_rate") >= 0.9
     return [line]
 
 
@@ -137,15 +136,15 @@ def against_limit(runner: Runner, case: str, job: Step, passes: Figures) -> Line
     own = runner.time_beside_fio(job)
     traffic = least_traffic(job, own["parameters"], job.host_bytes)
     limit = max(traffic / own["disk_rate"], compute_seconds(runner, job, passes))
-    share = io_seconds(own) / own["seconds"]
     case = f"{case} ({job.tokens} tokens)"
-    return Line(case, 1 / 1.1, own, {"seconds": limit}, "limit", limit, share)
+    return Line(case, 1 / 1.1, own, {"seconds": limit}, "limit", limit)
 
 
 def overlap(runner: Runner) -> list[Line]:
     job = llama(runner.parameters)
     short = runner.time_within(job, time_deepspeed(runner, job)["ram_bytes"])
-    passes = runner.time(job._replace(engine="passes", wanted_seconds=round(io_seconds(short), 2)))
+    io_seconds = short["disk_bytes"] / short["best_disk_rate"]
+    passes = runner.time(job._replace(engine="passes", wanted_seconds=round(io_seconds, 2)))
     job = job._replace(tokens=int(passes["tokens"]), host_bytes=int(short["host_bytes"]))
     even = against_limit(runner, "compute as long as I/O", job, passes)
 

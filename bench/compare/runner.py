@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from against_fio import Setting, fio_sweep
+from against_fio import SWEEP, Setting, fio_like
 
 from .jobs import Step, Update, llama
 
@@ -108,9 +108,9 @@ class Runner:
     def time_beside_fio(self, job: Step) -> Figures:
         """A disk's speed drifts, so its rate is taken straight after the run."""
         figures = self.time(job)
-        if "disk_rate" not in figures:
-            figures["disk_rate"] = self._disk_rate(figures) if figures["disk_bytes"] else math.inf
-        return figures
+        if figures["disk_bytes"] and "disk_rate" not in figures:
+            figures |= self._disk_rates(figures, job.steps * figures["seconds"])
+        return {"best_disk_rate": math.inf, "disk_rate": math.inf} | figures
 
     def time_within(self, job: Step, ram_bytes: float) -> Figures:
         """Overspill with the host_memory that keeps its whole process under `ram_bytes`."""
@@ -146,12 +146,15 @@ class Runner:
     def kernel(self, state: str) -> Figures:
         return self._once(f"bench adam --state {state}", True, lambda: self.time_kernel(state))
 
-    def _disk_rate(self, figures: Figures) -> float:
-        """fio's best, in bytes a second, on a file and a mix like those of the run just ended."""
+    def _disk_rates(self, figures: Figures, seconds: float) -> Figures:
+        """fio's best in short trials, and what that setting keeps up for as long as a run took."""
         reads = round(5 * figures["read_bytes"] / figures["disk_bytes"]) / 5
-        if reads not in self._fio_settings:
-            self._fio_settings[reads] = [each for _, each in fio_sweep(self.folder, figures, 1)[:3]]
-        return fio_sweep(self.folder, figures, 2, self._fio_settings[reads])[0][0]
+        with fio_like(self.folder, figures) as rate:
+            trials = self._fio_settings.get(reads, SWEEP)
+            best_first = sorted(((rate(each, 1), each) for each in trials), reverse=True)
+            self._fio_settings[reads] = [each for _, each in best_first[:3]]
+            kept_up = rate(best_first[0][1], min(max(seconds, 2), 30))
+        return {"best_disk_rate": max(best_first[0][0], kept_up), "disk_rate": kept_up}
 
 
 def median_of(rounds: tuple[Figures, ...]) -> Figures:
