@@ -148,3 +148,11 @@ osp_status model_step(model *self) {
                ? OSP_OK
                : FAIL(OSP_ERROR_DIVERGED, "a step was skipped: a gradient is not finite");
 }
+
+osp_status model_train(model *self) {
+    for (uint64_t pass = 0; pass < self->job->accumulation_steps; pass++) {
+        TRY(model_forward(self));
+        TRY(model_backward(self));
+    }
+    return model_step(self);
+}

@@ -34,3 +34,6 @@ osp_status model_backward(model *self);
 
 /* Starts the update. A skipped step is a failure, since it would flatter any timing. */
 osp_status model_step(model *self);
+
+/* The passes of every micro-batch, and then the step. */
+osp_status model_train(model *self);

@@ -24,7 +24,7 @@ import transformers
 from against_fio import run_json
 from compare.jobs import Step, llama
 from compare.runner import ENVIRONMENT
-from compare.time_steps import make_config, open_engine, proc_number, train_step
+from compare.time_steps import counters, make_config, open_engine, train_step
 
 BUILD = Path(__file__).resolve().parents[1] / "build/python"
 PROGRAMS = Path(sys.executable).parent
@@ -35,18 +35,13 @@ Timing = tuple[float, int, int]  # seconds, and the bytes read and written
 
 def timed(work: Callable[[], object], parts: int = 1) -> Timing:
     """The median round, for each of the `parts` that the work has."""
-
-    def counters() -> Timing:
-        read, written = proc_number("io", "read_bytes"), proc_number("io", "write_bytes")
-        return time.perf_counter(), read, written
-
     rounds = []
     for _ in range(ROUNDS):
-        before = counters()
+        before, start = counters(), time.perf_counter()
         work()
-        after = counters()
-        seconds = (after[0] - before[0]) / parts
-        rounds.append((seconds, (after[1] - before[1]) // parts, (after[2] - before[2]) // parts))
+        seconds, after = time.perf_counter() - start, counters()
+        read, written = (int(after[key] - before[key]) for key in ("read_bytes", "written_bytes"))
+        rounds.append((seconds / parts, read // parts, written // parts))
     return statistics.median_low(rounds)
 
 

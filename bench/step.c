@@ -47,16 +47,6 @@ static osp_status read_meters(osp_engine *engine, meters *now) {
     return OSP_OK;
 }
 
-static osp_status train_step(model *net, double *loss) {
-    for (uint64_t pass = 0; pass < net->job->accumulation_steps; pass++) {
-        TRY(model_forward(net));
-        TRY(model_backward(net));
-    }
-    TRY(model_step(net));
-    *loss = net->loss;
-    return OSP_OK;
-}
-
 /* From one return of osp_step to a later one there is exactly one update per step. Draining it
  * with osp_wait instead would keep it from handing its weights to the next forward pass. */
 static osp_status train(model *net, uint64_t steps, bench_progress progress,
@@ -67,7 +57,8 @@ static osp_status train(model *net, uint64_t steps, bench_progress progress,
         progress("Training", (double)step / (double)(WARM_UP_STEPS + steps));
         if (step == WARM_UP_STEPS)
             TRY(read_meters(net->engine, &start));
-        TRY(train_step(net, step == 0 ? &figures->first_loss : &figures->last_loss));
+        TRY(model_train(net));
+        *(step == 0 ? &figures->first_loss : &figures->last_loss) = net->loss;
     }
     TRY(read_meters(net->engine, &end));
     figures->seconds = (end.seconds - start.seconds) / (double)steps;

@@ -16,12 +16,6 @@ enum {
     ROUNDS = 3
 };
 
-static osp_status step(model *net) {
-    TRY(model_forward(net));
-    TRY(model_backward(net));
-    return model_step(net);
-}
-
 static osp_status save(model *net) {
     return osp_save(net->engine, net->job->folder, "timed", NULL);
 }
@@ -57,9 +51,9 @@ static osp_status median_seconds(model *net, osp_status (*service)(model *), dou
 
 static osp_status time_all(model *net) {
     double steps, saves, loads, exports, tokens;
-    TRY(step(net));
-    TRY(step(net));
-    TRY(median_seconds(net, step, &steps));
+    TRY(model_train(net));
+    TRY(model_train(net));
+    TRY(median_seconds(net, model_train, &steps));
     TRY(osp_wait(net->engine));
     TRY(median_seconds(net, save, &saves));
     TRY(median_seconds(net, load, &loads));

@@ -106,7 +106,7 @@ def on_cpu(runner: Runner) -> list[Line]:
 
 
 def adam_path(runner: Runner) -> list[Line]:
-    job = Update("deepspeed", 4, int(runner.parameters / 24), casts=True)
+    job = Update("deepspeed", 4, runner.kernel_parameters // 4, casts=True)
     own, peer = runner.time_in_turn(lambda: runner.time_kernel("exact"), runner.launcher(job))
     case = "Adam from bf16 gradients to bf16 weights"
     return [Line(case, 2, own, peer, limit_seconds=own["limit_seconds"])]

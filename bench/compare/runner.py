@@ -54,6 +54,7 @@ class Runner:
     def __init__(self, parameters: float, folder: Path, deepspeed: Path, file: Path) -> None:
         self.parameters, self.folder, self.deepspeed = parameters, folder, deepspeed
         self.file = file
+        self.kernel_parameters = int(parameters / 6)
         self.results: dict[str, Any] = {"peers": {}, "rows": {}}
         self._own: dict[str, Figures] = {}
         self._deepspeed_ready = False
@@ -136,7 +137,7 @@ class Runner:
 
     def time_kernel(self, state: str) -> Figures:
         """Overspill's update in RAM, from bf16 gradients to bf16 weights."""
-        parameters = int(self.parameters / 6)
+        parameters = self.kernel_parameters
         command: list[str | Path] = [Path(sys.executable).with_name("overspill"), "bench", "adam"]
         command += ["--json", f"--params={parameters}", f"--state={state}"]
         report = json.loads(run(command))["ram"]
