@@ -1,8 +1,8 @@
 #include "base/crew.h"
 
+#include "base/arithmetic.h"
 #include "base/size.h"
 
-#include <fenv.h>
 #include <overspill/overspill.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -31,9 +31,7 @@ static void take_seat(void *argument) {
     crew *self = argument;
     if (self->seated++ >= self->seats)
         return;
-    fenv_t own;
-    fegetenv(&own);
-    fesetenv(FE_DFL_ENV);
+    fenv_t own = enter_default_arithmetic();
     self->work(self->context);
     fesetenv(&own);
 }

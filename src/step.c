@@ -1,10 +1,10 @@
 /* Gradients in, and the decision that a step makes of them. */
 #include "src/ranks/ranks.h"
 
+#include "base/arithmetic.h"
 #include "base/log.h"
 #include "swap/ordering.h"
 
-#include <fenv.h>
 #include <inttypes.h>
 #include <math.h>
 
@@ -153,9 +153,7 @@ static osp_status step(osp_engine *engine, const osp_adam *groups, size_t count,
 /* The caller's rounding and denormal modes must not reach the norm or Adam's factors. */
 static osp_status step_in_default_modes(osp_engine *engine, const osp_adam *groups, size_t count,
                                         osp_step_result *result) {
-    fenv_t callers;
-    fegetenv(&callers);
-    fesetenv(FE_DFL_ENV);
+    fenv_t callers = enter_default_arithmetic();
     osp_status status = step(engine, groups, count, result);
     fesetenv(&callers);
     return status;

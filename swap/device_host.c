@@ -1,11 +1,11 @@
 /* The CPU as the device: every operation is done on the calling thread before it returns. */
 #include "swap/device.h"
 
+#include "base/arithmetic.h"
 #include "base/error.h"
 #include "swap/host_memory.h"
 #include "swap/machine.h"
 
-#include <fenv.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -50,14 +50,6 @@ static osp_status host_copy(device *self, void *stream, void *to, const void *fr
     (void)self, (void)stream;
     memcpy(to, from, bytes);
     return OSP_OK;
-}
-
-/* The caller's thread may flush denormals to zero, as the workers do not. */
-static fenv_t enter_default_arithmetic(void) {
-    fenv_t callers;
-    fegetenv(&callers);
-    fesetenv(FE_DFL_ENV);
-    return callers;
 }
 
 static osp_status host_combine(device *self, void *stream, const combine_task *task) {
