@@ -13,8 +13,9 @@ osp_status workload_open_engine(const workload *job, osp_engine **engine);
 
 /* The update writes weights and state. */
 static inline uint64_t update_written_bytes(const workload *job) {
-    return job->parameters * dtype_bytes(job->dtype) +
-           state_bytes((state_layout){job->state, job->dtype}, job->parameters);
+    size_t master =
+        dtype_bytes(job->dtype) + remainder_bytes((state_layout){job->state, job->dtype});
+    return job->parameters * master + moments_bytes(job->state, job->parameters);
 }
 
 /* It reads those and the gradients, which are fp32 where they are sums. */

@@ -172,16 +172,16 @@ FORMULA void import_short_master(osp_dtype dtype, void *weights, int8_t *remaind
     store_short_master(dtype, weights, remainder, i, float_of(bits - tie_rounds_down), 0);
 }
 
-/* `weights`, `gradient` and `remainder` are one block's. */
+/* `at` is one block's. */
 FORMULA void compact_adam_element(osp_dtype dtype, osp_dtype gradient_dtype, adam_factors f,
-                                  void *weights, const void *gradient, int8_t *remainder,
-                                  uint32_t i, float *m, float *v) {
-    adam_result next = adam_formula(f, load_short_master(dtype, weights, remainder, i),
-                                    load_value(gradient_dtype, gradient, i), *m, *v);
+                                  adam_arrays at, uint32_t i, float *m, float *v) {
+    int8_t *remainder = (int8_t *)at.remainder;
+    adam_result next = adam_formula(f, load_short_master(dtype, at.weights, remainder, i),
+                                    load_value(gradient_dtype, at.gradient, i), *m, *v);
     /* An idle element's moments go to zero once they cannot move it. Left to decay, they would
      * stretch the grid that its neighbours share. */
     *m = fabsf(next.direction) < 0x1p-16F ? 0.0F : next.exp_avg;
     *v = next.deviation < f.eps * 0x1p-10F ? 0.0F : next.exp_avg_sq;
-    store_short_master(dtype, weights, remainder, i, next.master,
+    store_short_master(dtype, at.weights, remainder, i, next.master,
                        dither(f.seed, i, bits_of(next.master)));
 }

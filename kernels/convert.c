@@ -12,18 +12,6 @@ void values_from_fp32(osp_dtype dtype, void *values, float scale, const float *w
         store_value(dtype, values, i, wide[i] * scale);
 }
 
-void master_join(osp_dtype dtype, const void *weights, const void *remainder, float *master,
-                 size_t count) {
-    for (size_t i = 0; i < count; i++)
-        master[i] = load_master(dtype, weights, remainder, i);
-}
-
-void master_split(osp_dtype dtype, void *weights, void *remainder, const float *master,
-                  size_t count) {
-    for (size_t i = 0; i < count; i++)
-        store_master(dtype, weights, remainder, i, master[i]);
-}
-
 void weights_replace(void *weights, void *remainder, size_t rest_bytes, const void *replacement,
                      size_t count) {
     uint16_t *current = weights;

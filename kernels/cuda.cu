@@ -5,14 +5,13 @@ static __device__ __forceinline__ void adam_tile(osp_dtype dtype, osp_dtype grad
                                                  const adam_task *task) {
     uint64_t first = (uint64_t)blockIdx.x * CUDA_ADAM_TILE, grain = first / GRAIN_ELEMENTS;
     uint64_t start = grain * GRAIN_ELEMENTS;
-    void *weights = (char *)task->weights + start * dtype_bytes(dtype);
-    const void *gradient = (const char *)task->gradient + start * dtype_bytes(gradient_dtype);
-    grain_state state = state_of_grain(task->state, dtype, task->elements, grain);
+    adam_arrays at = arrays_from({STATE_EXACT, dtype}, gradient_dtype, task, start);
+    exact_moments moments = moments_of_grain(task->moments, task->elements, grain);
     size_t length = grain_length(task->elements, grain);
     for (size_t done = 0; done < CUDA_ADAM_TILE; done += BLOCK_ELEMENTS) {
         size_t i = first - start + done + threadIdx.x;
         if (i < length)
-            adam_element(dtype, gradient_dtype, task->factors, weights, gradient, state, i);
+            adam_element(dtype, gradient_dtype, task->factors, at, moments, i);
     }
 }
 
@@ -29,17 +28,15 @@ static __device__ __forceinline__ void adam_column(osp_dtype dtype, osp_dtype gr
     size_t length = block_length(task->elements, first);
     if (length == 0)
         return;
-    void *weights = (char *)task->weights + first * dtype_bytes(dtype);
-    const void *gradient = (const char *)task->gradient + first * dtype_bytes(gradient_dtype);
-    compact_block *block = compact_block_at(task->state, dtype, first);
+    adam_arrays at = arrays_from({STATE_INT8, dtype}, gradient_dtype, task, first);
+    compact_block *block = compact_block_at(task->moments, first);
     float m[COMPACT_ROWS], v[COMPACT_ROWS];
     column_unpack(block, column, m, v, 1);
     UNROLLED
     for (uint32_t row = 0; row < COMPACT_ROWS; row++) {
         uint32_t i = row * COMPACT_COLUMNS + column;
         if (i < length)
-            compact_adam_element(dtype, gradient_dtype, task->factors, weights, gradient,
-                                 compact_remainder(block), i, &m[row], &v[row]);
+            compact_adam_element(dtype, gradient_dtype, task->factors, at, i, &m[row], &v[row]);
     }
     column_pack(block, column, true, task->factors.seed, m, v, 1);
 }

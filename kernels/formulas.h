@@ -108,15 +108,30 @@ FORMULA adam_result adam_formula(adam_factors f, float w, float g, float m, floa
     return next;
 }
 
-/* `weights`, `gradient` and `state` are one grain's. */
-FORMULA void adam_element(osp_dtype dtype, osp_dtype gradient_dtype, adam_factors f, void *weights,
-                          const void *gradient, grain_state state, size_t i) {
-    adam_result next = adam_formula(f, load_master(dtype, weights, state.remainder, i),
-                                    load_value(gradient_dtype, gradient, i), state.exp_avg[i],
-                                    state.exp_avg_sq[i]);
-    state.exp_avg[i] = canonical(next.exp_avg);
-    state.exp_avg_sq[i] = canonical(next.exp_avg_sq);
-    store_master(dtype, weights, state.remainder, i, next.master);
+/* A task's arrays from element `first` on. */
+typedef struct {
+    void *weights, *remainder;
+    const void *gradient;
+} adam_arrays;
+
+FORMULA adam_arrays arrays_from(state_layout layout, osp_dtype gradient_dtype,
+                                const adam_task *task, uint64_t first) {
+    size_t rest_bytes = remainder_bytes(layout);
+    adam_arrays arrays = {(char *)task->weights + first * dtype_bytes(layout.dtype),
+                          rest_bytes ? (char *)task->remainder + first * rest_bytes : NULL,
+                          (const char *)task->gradient + first * dtype_bytes(gradient_dtype)};
+    return arrays;
+}
+
+/* `at` and `moments` are one grain's. */
+FORMULA void adam_element(osp_dtype dtype, osp_dtype gradient_dtype, adam_factors f, adam_arrays at,
+                          exact_moments moments, size_t i) {
+    adam_result next = adam_formula(f, load_master(dtype, at.weights, at.remainder, i),
+                                    load_value(gradient_dtype, at.gradient, i), moments.exp_avg[i],
+                                    moments.exp_avg_sq[i]);
+    moments.exp_avg[i] = canonical(next.exp_avg);
+    moments.exp_avg_sq[i] = canonical(next.exp_avg_sq);
+    store_master(dtype, at.weights, at.remainder, i, next.master);
 }
 
 typedef enum {

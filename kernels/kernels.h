@@ -12,13 +12,16 @@ typedef struct {
     void (*combine)(const combine_task *task);
     uint64_t (*checksum)(const void *bytes, size_t size);
 
-    /* One grain as fp32 values, and back. Importing what was exported changes no value. NULL arrays
-     * are skipped, except that NULL moments are imported as zeros. `weights` is used only with
-     * `master`. Compact state may also be converted from the start of any block. */
-    void (*grain_export)(state_layout layout, const void *weights, const void *state,
-                         size_t elements, float *master, float *exp_avg, float *exp_avg_sq);
-    void (*grain_import)(state_layout layout, void *weights, void *state, size_t elements,
-                         const float *master, const float *exp_avg, const float *exp_avg_sq);
+    /* State as fp32 values, and back. Storing what was taken out changes no value. Masters may
+     * start at any element. Moments are one grain's, or if compact may start at any block. */
+    void (*master_join)(state_layout layout, const void *weights, const void *remainder,
+                        float *master, size_t count);
+    void (*master_split)(state_layout layout, void *weights, void *remainder, const float *master,
+                         size_t count);
+    void (*moments_export)(state_format format, const void *moments, size_t elements,
+                           float *exp_avg, float *exp_avg_sq);
+    void (*moments_import)(state_format format, void *moments, size_t elements,
+                           const float *exp_avg, const float *exp_avg_sq);
 } kernel_set;
 
 /* The sets that this processor runs, fastest first; NULL past the last. */
@@ -33,10 +36,6 @@ adam_factors adam_factors_for(const osp_adam *adam, uint64_t update, double grad
 /* Conversions for reading and editing. The pointers name the first element to convert. */
 void values_to_fp32(osp_dtype dtype, const void *values, float scale, float *wide, size_t count);
 void values_from_fp32(osp_dtype dtype, void *values, float scale, const float *wide, size_t count);
-void master_join(osp_dtype dtype, const void *weights, const void *remainder, float *master,
-                 size_t count);
-void master_split(osp_dtype dtype, void *weights, void *remainder, const float *master,
-                  size_t count);
 
 /* Copies 16-bit weights in, and zeroes the remainder of each one that changes. */
 void weights_replace(void *weights, void *remainder, size_t rest_bytes, const void *replacement,

@@ -27,11 +27,6 @@ FORMULA size_t dtype_bytes(osp_dtype dtype) {
     return dtype == OSP_FP32 ? 4 : dtype == OSP_BYTES ? 1 : 2;
 }
 
-/* The remainder is what the fp32 master's bits exceed the widened weight's bits by. */
-FORMULA size_t remainder_bytes(osp_dtype dtype) {
-    return dtype == OSP_BF16 ? 2 : dtype == OSP_FP16 ? 4 : 0;
-}
-
 FORMULA uint64_t whole_blocks(uint64_t elements) {
     return (elements + BLOCK_ELEMENTS - 1) / BLOCK_ELEMENTS * BLOCK_ELEMENTS;
 }
@@ -62,46 +57,41 @@ typedef struct {
     osp_dtype dtype; /* of the weights */
 } state_layout;
 
-/* Compact state is a row of these. A word of codes holds four rows of one column. */
+/* An element's remainder is what its master exceeds its 16-bit weight by. */
+FORMULA size_t remainder_bytes(state_layout layout) {
+    if (layout.dtype != OSP_BF16 && layout.dtype != OSP_FP16)
+        return 0;
+    return layout.format == STATE_INT8 ? 1 : layout.dtype == OSP_BF16 ? 2 : 4;
+}
+
+/* Compact moments are a row of these. A word of codes holds four rows of one column. */
 typedef struct {
     uint32_t grids[COMPACT_COLUMNS];
     uint32_t exp_avg[BLOCK_ELEMENTS / 4], exp_avg_sq[BLOCK_ELEMENTS / 4];
 } compact_block;
 
-/* One byte for each element follows the block, unless the weights are fp32. */
-FORMULA int8_t *compact_remainder(const compact_block *block) {
-    return (int8_t *)(block + 1);
-}
-
-/* The optimizer state of `elements` elements. All zeros is the state before the first update. A
- * whole grain's is a multiple of 4096 bytes in every layout, as direct I/O needs. */
-FORMULA uint64_t state_bytes(state_layout layout, uint64_t elements) {
-    size_t rest = remainder_bytes(layout.dtype);
-    size_t block = layout.format == STATE_INT8 ? sizeof(compact_block) + (rest ? BLOCK_ELEMENTS : 0)
-                                               : BLOCK_ELEMENTS * (2 * sizeof(float) + rest);
+/* Both moments of `elements` elements. All zeros is what they are before the first update. A whole
+ * grain's take a multiple of 4096 bytes in either format, as direct I/O needs. */
+FORMULA uint64_t moments_bytes(state_format format, uint64_t elements) {
+    size_t block =
+        format == STATE_INT8 ? sizeof(compact_block) : 2 * sizeof(float) * BLOCK_ELEMENTS;
     return whole_blocks(elements) / BLOCK_ELEMENTS * block;
 }
 
 /* `first` is the block's first element. */
-FORMULA compact_block *compact_block_at(const void *state, osp_dtype dtype, uint64_t first) {
-    state_layout layout = {STATE_INT8, dtype};
-    return (compact_block *)((const char *)state + state_bytes(layout, first));
+FORMULA compact_block *compact_block_at(const void *moments, uint64_t first) {
+    return (compact_block *)moments + first / BLOCK_ELEMENTS;
 }
 
-/* Exact state. */
 typedef struct {
     float *exp_avg, *exp_avg_sq;
-    void *remainder;
-} grain_state;
+} exact_moments;
 
-/* A grain's three arrays lie together, each padded to whole blocks, so any run of grains is one
- * transfer. `state` holds `elements` elements. */
-FORMULA grain_state state_of_grain(const void *state, osp_dtype dtype, uint64_t elements,
-                                   uint64_t grain) {
-    state_layout layout = {STATE_EXACT, dtype};
-    float *start = (float *)((const char *)state + state_bytes(layout, grain * GRAIN_ELEMENTS));
-    size_t stride = whole_blocks(grain_length(elements, grain));
-    grain_state arrays = {start, start + stride, start + 2 * stride};
+/* A grain's two arrays lie together, each padded to whole blocks, so any run of grains is one
+ * transfer. `moments` holds `elements` elements. */
+FORMULA exact_moments moments_of_grain(const void *moments, uint64_t elements, uint64_t grain) {
+    float *start = (float *)moments + 2 * grain * GRAIN_ELEMENTS;
+    exact_moments arrays = {start, start + whole_blocks(grain_length(elements, grain))};
     return arrays;
 }
 
@@ -120,7 +110,8 @@ typedef struct {
     osp_dtype gradient_dtype; /* `dtype` or OSP_FP32 */
     void *weights;
     const void *gradient;
-    void *state;
+    void *remainder; /* unused with fp32 weights */
+    void *moments;
     uint64_t elements;
     adam_factors factors;
     state_format format;

@@ -9,14 +9,13 @@
 FORMULA void adam_grains(osp_dtype dtype, osp_dtype gradient_dtype, const adam_task *task) {
     const adam_factors factors = task->factors;
     for (uint64_t grain = 0; grain < grain_count(task->elements); grain++) {
-        uint64_t first = grain * GRAIN_ELEMENTS;
-        void *weights = (char *)task->weights + first * dtype_bytes(dtype);
-        const void *gradient = (const char *)task->gradient + first * dtype_bytes(gradient_dtype);
-        grain_state state = state_of_grain(task->state, dtype, task->elements, grain);
+        adam_arrays at = arrays_from((state_layout){STATE_EXACT, dtype}, gradient_dtype, task,
+                                     grain * GRAIN_ELEMENTS);
+        exact_moments moments = moments_of_grain(task->moments, task->elements, grain);
         size_t length = grain_length(task->elements, grain);
 #pragma omp simd
         for (size_t i = 0; i < length; i++)
-            adam_element(dtype, gradient_dtype, factors, weights, gradient, state, i);
+            adam_element(dtype, gradient_dtype, factors, at, moments, i);
     }
 }
 
@@ -24,17 +23,17 @@ FORMULA void adam_grains(osp_dtype dtype, osp_dtype gradient_dtype, const adam_t
 typedef struct {
     _Alignas(64) float exp_avg[BLOCK_ELEMENTS];
     float exp_avg_sq[BLOCK_ELEMENTS];
-} moments;
+} wide_moments;
 
 static __attribute__((noinline)) void unpack(const compact_block *restrict block,
-                                             moments *restrict wide) {
+                                             wide_moments *restrict wide) {
 #pragma omp simd
     for (size_t column = 0; column < COMPACT_COLUMNS; column++)
         column_unpack(block, column, wide->exp_avg + column, wide->exp_avg_sq + column,
                       COMPACT_COLUMNS);
 }
 
-FORMULA void pack(compact_block *block, bool at_random, uint32_t seed, const moments *wide) {
+FORMULA void pack(compact_block *block, bool at_random, uint32_t seed, const wide_moments *wide) {
 #pragma omp simd
     for (size_t column = 0; column < COMPACT_COLUMNS; column++)
         column_pack(block, column, at_random, seed, wide->exp_avg + column,
@@ -42,23 +41,22 @@ FORMULA void pack(compact_block *block, bool at_random, uint32_t seed, const mom
 }
 
 static __attribute__((noinline)) void pack_at_random(compact_block *restrict block, uint32_t seed,
-                                                     const moments *restrict wide) {
+                                                     const wide_moments *restrict wide) {
     pack(block, true, seed, wide);
 }
 
 FORMULA void adam_blocks(osp_dtype dtype, osp_dtype gradient_dtype, const adam_task *task) {
     const adam_factors factors = task->factors;
     for (uint64_t first = 0; first < task->elements; first += BLOCK_ELEMENTS) {
-        void *weights = (char *)task->weights + first * dtype_bytes(dtype);
-        const void *gradient = (const char *)task->gradient + first * dtype_bytes(gradient_dtype);
-        compact_block *block = compact_block_at(task->state, dtype, first);
+        adam_arrays at =
+            arrays_from((state_layout){STATE_INT8, dtype}, gradient_dtype, task, first);
+        compact_block *block = compact_block_at(task->moments, first);
         size_t length = block_length(task->elements, first);
-        moments wide;
+        wide_moments wide;
         unpack(block, &wide);
 #pragma omp simd
         for (size_t i = 0; i < length; i++)
-            compact_adam_element(dtype, gradient_dtype, factors, weights, gradient,
-                                 compact_remainder(block), i, &wide.exp_avg[i],
+            compact_adam_element(dtype, gradient_dtype, factors, at, i, &wide.exp_avg[i],
                                  &wide.exp_avg_sq[i]);
         pack_at_random(block, factors.seed, &wide);
     }
@@ -69,19 +67,6 @@ static void adam(const adam_task *task) {
         WITH_ADAM_DTYPES(adam_blocks, task);
     else
         WITH_ADAM_DTYPES(adam_grains, task);
-}
-
-/* Copies `count` values from index `first`, or none from NULL, and zeroes the rest of the block. */
-static void fill_padded(float *to, const float *from, size_t first, size_t count) {
-    size_t copied = from ? count : 0;
-    if (from)
-        memcpy(to, from + first, count * sizeof(float));
-    memset(to + copied, 0, (whole_blocks(count) - copied) * sizeof(float));
-}
-
-static void copy_out(float *to, size_t first, const float *from, size_t count) {
-    if (to)
-        memcpy(to + first, from, count * sizeof(float));
 }
 
 FORMULA void export_masters(osp_dtype dtype, state_format format, const void *weights,
@@ -99,8 +84,6 @@ FORMULA void export_masters(osp_dtype dtype, state_format format, const void *we
 
 FORMULA void import_masters(osp_dtype dtype, state_format format, void *weights, void *remainder,
                             size_t count, const float *master) {
-    size_t rest_bytes = lesser(remainder_bytes(dtype), format == STATE_INT8 ? 1 : 4);
-    memset((char *)remainder + count * rest_bytes, 0, (whole_blocks(count) - count) * rest_bytes);
     if (format == STATE_INT8) { /* NOLINT(bugprone-branch-clone) */
 #pragma omp simd
         for (size_t i = 0; i < count; i++)
@@ -112,56 +95,53 @@ FORMULA void import_masters(osp_dtype dtype, state_format format, void *weights,
     }
 }
 
-static void grain_export(state_layout layout, const void *weights, const void *state,
-                         size_t elements, float *master, float *exp_avg, float *exp_avg_sq) {
-    osp_dtype dtype = layout.dtype;
-    if (layout.format == STATE_EXACT) {
-        grain_state arrays = state_of_grain(state, dtype, elements, 0);
-        if (master)
-            WITH_DTYPE(dtype, export_masters, STATE_EXACT, weights, arrays.remainder, elements,
-                       master);
-        copy_out(exp_avg, 0, arrays.exp_avg, elements);
-        copy_out(exp_avg_sq, 0, arrays.exp_avg_sq, elements);
+static void master_join(state_layout layout, const void *weights, const void *remainder,
+                        float *master, size_t count) {
+    WITH_DTYPE(layout.dtype, export_masters, layout.format, weights, remainder, count, master);
+}
+
+static void master_split(state_layout layout, void *weights, void *remainder, const float *master,
+                         size_t count) {
+    WITH_DTYPE(layout.dtype, import_masters, layout.format, weights, remainder, count, master);
+}
+
+static void moments_export(state_format format, const void *moments, size_t elements,
+                           float *exp_avg, float *exp_avg_sq) {
+    if (format == STATE_EXACT) {
+        exact_moments arrays = moments_of_grain(moments, elements, 0);
+        memcpy(exp_avg, arrays.exp_avg, elements * sizeof(float));
+        memcpy(exp_avg_sq, arrays.exp_avg_sq, elements * sizeof(float));
         return;
     }
     for (size_t first = 0; first < elements; first += BLOCK_ELEMENTS) {
-        const compact_block *block = compact_block_at(state, dtype, first);
-        size_t length = block_length(elements, first);
-        if (master)
-            WITH_DTYPE(dtype, export_masters, STATE_INT8,
-                       (const char *)weights + first * dtype_bytes(dtype), compact_remainder(block),
-                       length, master + first);
-        moments wide;
-        if (exp_avg || exp_avg_sq)
-            unpack(block, &wide);
-        copy_out(exp_avg, first, wide.exp_avg, length);
-        copy_out(exp_avg_sq, first, wide.exp_avg_sq, length);
+        size_t bytes = block_length(elements, first) * sizeof(float);
+        wide_moments wide;
+        unpack(compact_block_at(moments, first), &wide);
+        memcpy(exp_avg + first, wide.exp_avg, bytes);
+        memcpy(exp_avg_sq + first, wide.exp_avg_sq, bytes);
     }
 }
 
-static void grain_import(state_layout layout, void *weights, void *state, size_t elements,
-                         const float *master, const float *exp_avg, const float *exp_avg_sq) {
-    osp_dtype dtype = layout.dtype;
-    if (layout.format == STATE_EXACT) {
-        grain_state arrays = state_of_grain(state, dtype, elements, 0);
-        if (master)
-            WITH_DTYPE(dtype, import_masters, STATE_EXACT, weights, arrays.remainder, elements,
-                       master);
-        fill_padded(arrays.exp_avg, exp_avg, 0, elements);
-        fill_padded(arrays.exp_avg_sq, exp_avg_sq, 0, elements);
+/* Copies `count` values, and zeroes the rest of their last block. */
+static void fill_padded(float *to, const float *from, size_t count) {
+    memcpy(to, from, count * sizeof(float));
+    memset(to + count, 0, (whole_blocks(count) - count) * sizeof(float));
+}
+
+static void moments_import(state_format format, void *moments, size_t elements,
+                           const float *exp_avg, const float *exp_avg_sq) {
+    if (format == STATE_EXACT) {
+        exact_moments arrays = moments_of_grain(moments, elements, 0);
+        fill_padded(arrays.exp_avg, exp_avg, elements);
+        fill_padded(arrays.exp_avg_sq, exp_avg_sq, elements);
         return;
     }
     for (size_t first = 0; first < elements; first += BLOCK_ELEMENTS) {
-        compact_block *block = compact_block_at(state, dtype, first);
         size_t length = block_length(elements, first);
-        if (master)
-            WITH_DTYPE(dtype, import_masters, STATE_INT8,
-                       (char *)weights + first * dtype_bytes(dtype), compact_remainder(block),
-                       length, master + first);
-        moments wide;
-        fill_padded(wide.exp_avg, exp_avg, first, length);
-        fill_padded(wide.exp_avg_sq, exp_avg_sq, first, length);
-        pack(block, false, 0, &wide);
+        wide_moments wide;
+        fill_padded(wide.exp_avg, exp_avg + first, length);
+        fill_padded(wide.exp_avg_sq, exp_avg_sq + first, length);
+        pack(compact_block_at(moments, first), false, 0, &wide);
     }
 }
 
@@ -272,5 +252,15 @@ static uint64_t checksum(const void *bytes, size_t size) {
     return XXH3_64bits(bytes, size);
 }
 
-const kernel_set KERNEL_SYMBOL = {KERNEL_SET, adam,     adam_apart,   accumulate,
-                                  combine,    checksum, grain_export, grain_import};
+const kernel_set KERNEL_SYMBOL = {
+    .name = KERNEL_SET,
+    .adam = adam,
+    .adam_apart = adam_apart,
+    .accumulate = accumulate,
+    .combine = combine,
+    .checksum = checksum,
+    .master_join = master_join,
+    .master_split = master_split,
+    .moments_export = moments_export,
+    .moments_import = moments_import,
+};

@@ -1,5 +1,6 @@
 /* Reads and edits of any part of a tensor, from the caller's host memory. */
 #include "swap/pager.h"
+#include "swap/section.h"
 
 #include <string.h>
 
@@ -7,7 +8,7 @@ typedef struct {
     const tensor *tensor;
     const access_request *request;
     uint64_t first_grain, end_grain;
-    bool uses_weights, uses_state;
+    plane_set planes;
     double *squares;
 } access_job;
 
@@ -31,54 +32,45 @@ static void exchange(bool write, void *stored, void *values, size_t bytes) {
     memcpy(write ? stored : values, write ? values : stored, bytes);
 }
 
-static void access_weights(const access_job *a, span s, char *weights, char *remainder) {
-    osp_dtype dtype = a->tensor->dtype;
+static void access_weights(const kernel_set *kernels, const access_job *a, span s, char *weights,
+                           char *remainder) {
+    state_layout layout = layout_of(a->tensor);
     bool write = a->request->write, master = a->request->part == OSP_MASTER;
     float *wide = (float *)s.values;
-    weights += s.skip * dtype_bytes(dtype);
+    weights += s.skip * dtype_bytes(layout.dtype);
     if (remainder)
-        remainder += s.skip * remainder_bytes(dtype);
+        remainder += s.skip * remainder_bytes(layout);
     if (master && remainder && write)
-        master_split(dtype, weights, remainder, wide, s.count);
+        kernels->master_split(layout, weights, remainder, wide, s.count);
     else if (master && remainder)
-        master_join(dtype, weights, remainder, wide, s.count);
-    else if (master && dtype != OSP_FP32)
-        values_to_fp32(dtype, weights, 1, wide, s.count);
+        kernels->master_join(layout, weights, remainder, wide, s.count);
+    else if (master && layout.dtype != OSP_FP32)
+        values_to_fp32(layout.dtype, weights, 1, wide, s.count);
     else if (remainder)
-        weights_replace(weights, remainder, remainder_bytes(dtype), s.values, s.count);
+        weights_replace(weights, remainder, remainder_bytes(layout), s.values, s.count);
     else
-        exchange(write, weights, s.values, s.count * dtype_bytes(dtype));
+        exchange(write, weights, s.values, s.count * dtype_bytes(layout.dtype));
 }
 
-/* A block of compact state shares its scales, so it is edited whole, as fp32 values. */
-static void access_block(const kernel_set *kernels, const access_job *a, span s, char *weights,
-                         compact_block *state, size_t length) {
-    const access_request *r = a->request;
-    state_layout layout = layout_of(a->tensor);
-    if (weights && r->part == OSP_WEIGHTS) {
-        weights_replace((uint16_t *)weights + s.skip, compact_remainder(state) + s.skip, 1,
-                        s.values, s.count);
-        return;
-    }
-    float wide[BLOCK_ELEMENTS], exp_avg[BLOCK_ELEMENTS], exp_avg_sq[BLOCK_ELEMENTS];
-    float *master = weights ? wide : NULL;
-    float *wanted = weights ? wide : r->part == OSP_EXP_AVG ? exp_avg : exp_avg_sq;
-    kernels->grain_export(layout, weights, state, length, master, exp_avg, exp_avg_sq);
-    exchange(r->write, wanted + s.skip, s.values, s.count * sizeof(float));
-    if (r->write)
-        kernels->grain_import(layout, weights, state, length, master, exp_avg, exp_avg_sq);
+static void exchange_moment(const access_job *a, span s, exact_moments stored) {
+    float *wanted = a->request->part == OSP_EXP_AVG ? stored.exp_avg : stored.exp_avg_sq;
+    exchange(a->request->write, wanted + s.skip, s.values, s.count * sizeof(float));
 }
 
-static void access_compact(const lane *self, const access_job *a, uint64_t grain, char *weights,
-                           char *state) {
-    const tensor *t = a->tensor;
-    uint64_t start = grain * GRAIN_ELEMENTS;
+/* A block of compact moments shares its scales, so it is edited whole, as fp32 values. */
+static void access_compact(const kernel_set *kernels, const access_job *a, uint64_t start,
+                           char *moments) {
     for (size_t first = 0; first < GRAIN_ELEMENTS; first += BLOCK_ELEMENTS) {
         span s = span_over(a, start + first, BLOCK_ELEMENTS);
-        if (s.count > 0)
-            access_block(
-                self->all->kernels, a, s, weights ? weights + first * dtype_bytes(t->dtype) : NULL,
-                compact_block_at(state, t->dtype, first), block_length(t->elements, start + first));
+        if (s.count == 0)
+            continue;
+        compact_block *stored = compact_block_at(moments, first);
+        size_t length = block_length(a->tensor->elements, start + first);
+        float exp_avg[BLOCK_ELEMENTS], exp_avg_sq[BLOCK_ELEMENTS];
+        kernels->moments_export(STATE_INT8, stored, length, exp_avg, exp_avg_sq);
+        exchange_moment(a, s, (exact_moments){exp_avg, exp_avg_sq});
+        if (a->request->write)
+            kernels->moments_import(STATE_INT8, stored, length, exp_avg, exp_avg_sq);
     }
 }
 
@@ -103,27 +95,21 @@ static void access_gradient(const lane *self, const access_job *a, uint64_t grai
     });
 }
 
-/* `primary` is the grain's weights or gradient. Either array is NULL if the request needs none. */
-static void access_grain(const lane *self, const access_job *a, uint64_t grain, char *primary,
-                         char *state) {
-    const tensor *t = a->tensor;
-    if (state && t->format == STATE_INT8) {
-        access_compact(self, a, grain, primary, state);
-        return;
-    }
-    osp_part part = a->request->part;
-    span s = span_over(a, grain * GRAIN_ELEMENTS, GRAIN_ELEMENTS);
-    grain_state arrays = {0};
-    if (state)
-        arrays = state_of_grain(state, t->dtype, grain_length(t->elements, grain), 0);
-    if (primary && part == OSP_GRADIENT)
-        access_gradient(self, a, grain, primary);
-    else if (primary)
-        access_weights(a, s, primary, arrays.remainder);
-    else if (state)
-        exchange(a->request->write,
-                 (part == OSP_EXP_AVG ? arrays.exp_avg : arrays.exp_avg_sq) + s.skip, s.values,
-                 s.count * sizeof(float));
+static void access_grain(const section *run, const access_job *a, uint64_t grain) {
+    const kernel_set *kernels = run->worker->all->kernels;
+    uint64_t index = run->part.first_grain + grain;
+    span s = span_over(a, index * GRAIN_ELEMENTS, GRAIN_ELEMENTS);
+    char *weights = section_grain(run, PLANE_WEIGHTS, grain);
+    char *gradient = section_grain(run, PLANE_GRADIENT, grain);
+    char *moments = section_grain(run, PLANE_MOMENTS, grain);
+    if (weights)
+        access_weights(kernels, a, s, weights, section_grain(run, PLANE_REMAINDER, grain));
+    else if (gradient)
+        access_gradient(run->worker, a, index, gradient);
+    else if (a->tensor->format == STATE_INT8)
+        access_compact(kernels, a, index * GRAIN_ELEMENTS, moments);
+    else
+        exchange_moment(a, s, moments_of_grain(moments, section_grain_length(run, grain), 0));
 }
 
 static osp_status access_task(lane *self, void *context, uint64_t index) {
@@ -135,40 +121,34 @@ static osp_status access_task(lane *self, void *context, uint64_t index) {
     part.first_grain = size_max(part.first_grain, a->first_grain);
     part.grains = end_grain - part.first_grain;
 
-    operand runs[2] = {0};
-    if (a->uses_weights || r->part == OSP_GRADIENT)
-        runs[0] = operand_of(self, a->uses_weights ? &t->weights : &t->gradient, part.first_grain,
-                             part.grains, NULL);
-    if (a->uses_state)
-        runs[1] = state_operand(self, t, part);
-    bool overwrites = r->write && !a->uses_state && r->first <= part.first_grain * GRAIN_ELEMENTS &&
+    /* Each moment shares its plane with the other, and unchanged weights keep their remainders. */
+    bool overwrites = r->write &&
+                      (r->part == OSP_MASTER || !(a->planes & (THE_REMAINDER | THE_MOMENTS))) &&
+                      r->first <= part.first_grain * GRAIN_ELEMENTS &&
                       r->first + r->count >= size_min(end_grain * GRAIN_ELEMENTS, t->elements);
-    size_t first_run = runs[0].plane ? 0 : 1, end_run = runs[1].plane ? 2 : 1;
-
-    for (size_t i = first_run; i < end_run && !overwrites; i++)
-        operand_fetch(self, &runs[i]);
-    TRY(lane_finish_transfers(self));
-    lane_claim_core(self);
+    plane_set read = overwrites ? 0 : a->planes, written = r->write ? a->planes : 0;
+    section run = section_of(self, t, part, a->planes);
+    TRY(section_fetch(&run, read));
     for (uint64_t grain = 0; grain < part.grains; grain++) {
-        char *arrays[2] = {NULL, NULL};
-        for (size_t i = first_run; i < end_run; i++) {
-            if (!overwrites)
-                TRY(operand_verify(self, &runs[i], grain));
-            arrays[i] = operand_grain(&runs[i], grain);
-        }
-        access_grain(self, a, part.first_grain + grain, arrays[0], arrays[1]);
-        for (size_t i = first_run; i < end_run && r->write; i++)
-            operand_seal(self, &runs[i], grain);
+        TRY(section_verify(&run, read, grain));
+        access_grain(&run, a, grain);
+        section_seal(&run, written, grain);
     }
-    for (size_t i = first_run; i < end_run && r->write; i++)
-        operand_flush(self, &runs[i]);
-    return lane_finish_transfers(self);
+    return section_flush(&run, written);
+}
+
+static plane_set planes_for(const tensor *t, const access_request *r) {
+    if (r->part == OSP_GRADIENT)
+        return THE_GRADIENT;
+    if (r->part != OSP_WEIGHTS && r->part != OSP_MASTER)
+        return THE_MOMENTS;
+    return t->has_remainder && (r->write || r->part == OSP_MASTER) ? THE_MASTERS : THE_WEIGHTS;
 }
 
 static bool holds_only_zeros(const tensor *t, osp_part part) {
     if (part == OSP_GRADIENT)
         return !t->has_gradient;
-    return part == OSP_WEIGHTS || part == OSP_MASTER ? !t->weights.exists : !t->state.exists;
+    return part == OSP_WEIGHTS || part == OSP_MASTER ? !t->weights.exists : !has_state(t);
 }
 
 osp_status pager_access(pager *self, tensor *t, const access_request *r) {
@@ -186,7 +166,7 @@ osp_status pager_access(pager *self, tensor *t, const access_request *r) {
     bool weights = r->part == OSP_WEIGHTS || r->part == OSP_MASTER;
     bool writes_gradient = r->write && r->part == OSP_GRADIENT;
     if (r->write && r->part == OSP_MASTER)
-        t->has_remainder = remainder_bytes(t->dtype) > 0;
+        t->has_remainder = t->remainder.exists;
     if (r->write && weights)
         window_evict(&self->window, t);
     access_job a = {
@@ -195,9 +175,7 @@ osp_status pager_access(pager *self, tensor *t, const access_request *r) {
         /* An edit of a gradient takes all its sums of squares anew, on the host. */
         .first_grain = writes_gradient ? 0 : r->first / GRAIN_ELEMENTS,
         .end_grain = grain_count(writes_gradient ? t->elements : r->first + r->count),
-        .uses_weights = weights,
-        .uses_state = weights ? t->has_remainder && (r->write || r->part == OSP_MASTER)
-                              : r->part != OSP_GRADIENT,
+        .planes = planes_for(t, r),
         .squares = writes_gradient ? self->squares + t->first_square : NULL,
     };
     uint64_t chunk_grains = self->lanes.shape.chunk_grains;

@@ -3,9 +3,7 @@
 static void count_plane(forecast *self, const plan_machine *machine, plane_kind kind, osp_tier tier,
                         uint64_t bytes) {
     osp_tier_usage *usage = &self->tiers[tier];
-    *(kind == PLANE_WEIGHTS    ? &usage->weight_bytes
-      : kind == PLANE_GRADIENT ? &usage->gradient_bytes
-                               : &usage->state_bytes) += bytes;
+    *usage_of_kind(usage, kind) += bytes;
     usage->held_bytes += footprint(tier, bytes, machine->page_bytes, machine->granule_bytes);
 }
 
@@ -13,7 +11,7 @@ static void count_tensor(forecast *self, const plan *made, const plan_machine *m
                          const plan_tensor *t, bool sums) {
     for (plane_kind kind = 0; kind < PLANE_KINDS; kind++) {
         uint64_t bytes = plan_plane_bytes(t, kind, sums);
-        uint64_t cached = kind == PLANE_STATE ? plan_cached_bytes(made, t) : 0;
+        uint64_t cached = kind == PLANE_MOMENTS ? plan_cached_bytes(made, t) : 0;
         count_plane(self, machine, kind, t->home[kind], bytes - cached);
         count_plane(self, machine, kind, OSP_TIER_HOST, cached);
     }
@@ -22,8 +20,9 @@ static void count_tensor(forecast *self, const plan *made, const plan_machine *m
     uint64_t weights = plan_plane_bytes(t, PLANE_WEIGHTS, sums);
     if (t->home[PLANE_WEIGHTS] == OSP_TIER_DISK)
         self->disk_written_bytes += weights;
-    if (machine->device_is_host || t->home[PLANE_STATE] != OSP_TIER_DEVICE)
-        self->host_update_bytes += 2 * (weights + plan_plane_bytes(t, PLANE_STATE, sums)) +
+    if (machine->device_is_host || t->home[PLANE_MOMENTS] != OSP_TIER_DEVICE)
+        self->host_update_bytes += 2 * (weights + plan_plane_bytes(t, PLANE_REMAINDER, sums) +
+                                        plan_plane_bytes(t, PLANE_MOMENTS, sums)) +
                                    plan_plane_bytes(t, PLANE_GRADIENT, sums);
 }
 

@@ -15,6 +15,7 @@ sources += files(
   'pager.c',
   'placement.c',
   'plan.c',
+  'section.c',
   'settings.c',
   'slot_pool.c',
   'store.c',

@@ -7,9 +7,7 @@
 #include <string.h>
 
 char *plane_in_place(const lane *self, const plane *source, uint64_t grain) {
-    if (!source->exists || !host_reaches(self->all->store->device, source->tier))
-        return NULL;
-    return source->ram.memory + grain * source->grain_bytes;
+    return host_reaches(self->all->store->device, source->tier) ? plane_grain(source, grain) : NULL;
 }
 
 operand operand_of(lane *self, const plane *source, uint64_t first_grain, uint64_t grains,

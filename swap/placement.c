@@ -65,29 +65,33 @@ static osp_status move_weights(pager *self, tensor *t, osp_tier tier) {
 static osp_status create_training_planes(pager *self, tensor *t, const plan_tensor *homes) {
     store *memory = &self->store;
     uint64_t cached =
-        cached_state_elements(t->elements, self->lanes.shape.chunk_grains, homes->cached_chunks);
-    t->format = self->settings.state;
+        cached_elements(t->elements, self->lanes.shape.chunk_grains, homes->cached_chunks);
+    t->format = homes->format;
     t->cached_chunks = homes->cached_chunks;
     t->gradient_dtype = gradient_dtype_for(t->dtype, self->sums);
     TRY(plane_create(memory, PLANE_GRADIENT, homes->home[PLANE_GRADIENT], t->elements,
                      dtype_bytes(t->gradient_dtype), &t->gradient));
-    TRY(state_plane_create(memory, OSP_TIER_HOST, layout_of(t), cached, &t->cached_state));
-    return state_plane_create(memory, homes->home[PLANE_STATE], layout_of(t),
-                              whole_blocks(t->elements) - cached, &t->state);
+    if (remainder_bytes(layout_of(t)) > 0)
+        TRY(plane_create(memory, PLANE_REMAINDER, homes->home[PLANE_REMAINDER], t->elements,
+                         remainder_bytes(layout_of(t)), &t->remainder));
+    TRY(moments_plane_create(memory, OSP_TIER_HOST, t->format, cached, &t->cached_moments));
+    return moments_plane_create(memory, homes->home[PLANE_MOMENTS], t->format,
+                                whole_blocks(t->elements) - cached, &t->moments);
 }
 
 void destroy_training_planes(pager *self, tensor *t) {
-    plane_destroy(&self->store, &t->state);
-    plane_destroy(&self->store, &t->cached_state);
+    plane_destroy(&self->store, &t->moments);
+    plane_destroy(&self->store, &t->cached_moments);
+    plane_destroy(&self->store, &t->remainder);
     plane_destroy(&self->store, &t->gradient);
 }
 
 osp_status provide_training(pager *self, tensor *t) {
-    if (t->state.exists)
+    if (has_state(t))
         return OSP_OK;
-    osp_tier floor = self->settings.optimizer.floor;
-    osp_status status = create_training_planes(
-        self, t, &(plan_tensor){.home = {[PLANE_GRADIENT] = floor, [PLANE_STATE] = floor}});
+    plan_tensor homes = {0};
+    plan_at_floors(&self->settings, &homes);
+    osp_status status = create_training_planes(self, t, &homes);
     if (status == OSP_OK)
         return OSP_OK;
     destroy_training_planes(self, t);

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 enum {
-    /* fp16 with summed gradients is the widest: weights 2, gradient 4, state 12. */
+    /* fp16 with summed gradients is the widest: weights 2, gradient 4, remainder 4, moments 8. */
     SCRATCH_BYTES_PER_ELEMENT = 18,
     /* Gives transfers of about 3 MiB: large for a disk, and small for a cache. */
     CHUNK_GRAINS = 16,
@@ -16,8 +16,8 @@ enum {
     LANES_WAITING_OTHERWISE = 6, /* on the GPU, or on a checkpoint's files */
     LEAST_OUTBOX_BYTES = GRAIN_ELEMENTS * sizeof(float),
     LEAST_BLOB_BYTES = 128 * KIB,
-    /* Three checksums, a sum of squares, and its copy from the device. */
-    BOOKKEEPING_BYTES_PER_GRAIN = 5 * 8,
+    /* A checksum for each plane, a sum of squares, and its copy from the device. */
+    BOOKKEEPING_BYTES_PER_GRAIN = (PLANE_KINDS + 2) * 8,
 };
 
 typedef struct {
@@ -37,7 +37,7 @@ uint64_t footprint(osp_tier tier, uint64_t bytes, uint64_t page_bytes, uint64_t 
     return round_up(bytes, large ? granule_bytes : page_bytes);
 }
 
-uint64_t cached_state_elements(uint64_t elements, uint64_t chunk_grains, uint64_t cached) {
+uint64_t cached_elements(uint64_t elements, uint64_t chunk_grains, uint64_t cached) {
     uint64_t chunk = chunk_grains * GRAIN_ELEMENTS;
     return cached ? whole_blocks(elements) - (divide_up(elements, chunk) - cached) * chunk : 0;
 }
@@ -81,10 +81,6 @@ static uint64_t cost(const planner *p, osp_tier tier, uint64_t bytes) {
     return footprint(tier, bytes, p->machine->page_bytes, p->machine->granule_bytes);
 }
 
-static uint64_t state_bytes_of(const plan_tensor *t, uint64_t elements) {
-    return state_bytes((state_layout){t->format, t->dtype}, elements);
-}
-
 uint64_t plan_plane_bytes(const plan_tensor *t, plane_kind kind, bool sums) {
     if (kind == PLANE_WEIGHTS)
         return t->elements * dtype_bytes(t->dtype);
@@ -92,7 +88,9 @@ uint64_t plan_plane_bytes(const plan_tensor *t, plane_kind kind, bool sums) {
         return 0;
     if (kind == PLANE_GRADIENT)
         return t->elements * dtype_bytes(gradient_dtype_for(t->dtype, sums));
-    return state_bytes_of(t, t->elements);
+    if (kind == PLANE_REMAINDER)
+        return t->elements * remainder_bytes((state_layout){t->format, t->dtype});
+    return moments_bytes(t->format, t->elements);
 }
 
 static uint64_t plane_cost(const planner *p, const plan_tensor *t, plane_kind kind, osp_tier tier) {
@@ -100,12 +98,12 @@ static uint64_t plane_cost(const planner *p, const plan_tensor *t, plane_kind ki
 }
 
 uint64_t plan_cached_bytes(const plan *made, const plan_tensor *t) {
-    return state_bytes_of(
-        t, cached_state_elements(t->elements, made->lanes.chunk_grains, t->cached_chunks));
+    return moments_bytes(t->format,
+                         cached_elements(t->elements, made->lanes.chunk_grains, t->cached_chunks));
 }
 
 uint64_t plan_disk_bytes(const plan *made, const plan_tensor *t, plane_kind kind, bool sums) {
-    uint64_t cached = kind == PLANE_STATE ? plan_cached_bytes(made, t) : 0;
+    uint64_t cached = kind == PLANE_MOMENTS ? plan_cached_bytes(made, t) : 0;
     return round_up(plan_plane_bytes(t, kind, sums) - cached, IO_ALIGNMENT);
 }
 
@@ -139,9 +137,23 @@ static bool is_otherwise_on_device(const plan_tensor *t) {
     return t->home[PLANE_WEIGHTS] == OSP_TIER_DEVICE && t->home[PLANE_GRADIENT] == OSP_TIER_DEVICE;
 }
 
+/* On the device neither half of the state is of use without the other. */
+static bool takes_remainder_along(plane_kind kind, osp_tier tier) {
+    return kind == PLANE_MOMENTS && tier == OSP_TIER_DEVICE;
+}
+
 static uint64_t cost_to_raise(const planner *p, const plan_tensor *t, plane_kind kind,
                               tensor_filter wanted, osp_tier tier) {
-    return t->home[kind] > tier && wanted(t) ? plane_cost(p, t, kind, tier) : 0;
+    if (t->home[kind] <= tier || !wanted(t))
+        return 0;
+    return plane_cost(p, t, kind, tier) +
+           (takes_remainder_along(kind, tier) ? plane_cost(p, t, PLANE_REMAINDER, tier) : 0);
+}
+
+static void raise_plane(plan_tensor *t, plane_kind kind, osp_tier tier) {
+    t->home[kind] = tier;
+    if (takes_remainder_along(kind, tier))
+        t->home[PLANE_REMAINDER] = tier;
 }
 
 static uint64_t cost_to_raise_all(const planner *p, plane_kind kind, tensor_filter wanted,
@@ -164,7 +176,7 @@ static void cache_planes(planner *p, plane_kind kind, tensor_filter wanted, osp_
             credit += share * (double)bytes;
             if (bytes == 0 || bytes > *room || (pass == 0 && credit < (double)bytes / 2))
                 continue;
-            p->tensors[i].home[kind] = tier;
+            raise_plane(&p->tensors[i], kind, tier);
             *room -= bytes;
             credit -= (double)bytes;
         }
@@ -180,7 +192,7 @@ static bool cache_prefix(planner *p, plane_kind kind, tensor_filter wanted, uint
             if (bytes > *room)
                 return false;
             if (bytes > 0)
-                p->tensors[i].home[kind] = OSP_TIER_DEVICE;
+                raise_plane(&p->tensors[i], kind, OSP_TIER_DEVICE);
             *room -= bytes;
         }
     }
@@ -194,7 +206,7 @@ static uint64_t relieve_host(planner *p, uint64_t room) {
     if (p->host_need_bytes > 0 && cache_prefix(p, PLANE_WEIGHTS, is_trained, &left) &&
         cache_prefix(p, PLANE_WEIGHTS, is_frozen, &left) &&
         cache_prefix(p, PLANE_GRADIENT, is_trained, &left))
-        cache_prefix(p, PLANE_STATE, is_otherwise_on_device, &left);
+        cache_prefix(p, PLANE_MOMENTS, is_otherwise_on_device, &left);
     p->host_need_bytes = homed_bytes(p, OSP_TIER_HOST);
     return room - left;
 }
@@ -206,31 +218,36 @@ static void cache_weights(planner *p, osp_tier tier, uint64_t *room) {
     cache_planes(p, PLANE_WEIGHTS, is_frozen, tier, room);
 }
 
-/* Gives every tensor the same share of its state's chunks, so the disk works all the time. */
-static void cache_state_chunks(planner *p, uint64_t *room) {
-    uint64_t left = cost_to_raise_all(p, PLANE_STATE, is_trained, OSP_TIER_HOST);
+/* Gives every tensor the same share of its moments' chunks, so the disk works all the time. */
+static void cache_moments(planner *p, uint64_t *room) {
+    uint64_t left = cost_to_raise_all(p, PLANE_MOMENTS, is_trained, OSP_TIER_HOST);
     uint64_t chunk_grains = p->plan->lanes.chunk_grains;
     for (size_t i = 0; i < p->count; i++) {
         plan_tensor *t = &p->tensors[i];
-        uint64_t whole = cost_to_raise(p, t, PLANE_STATE, is_trained, OSP_TIER_HOST);
+        uint64_t whole = cost_to_raise(p, t, PLANE_MOMENTS, is_trained, OSP_TIER_HOST);
         if (whole == 0)
             continue;
         uint64_t chunks = divide_up(grain_count(t->elements), chunk_grains);
         double share = *room >= left ? 1 : (double)*room / (double)left;
         uint64_t cached = (uint64_t)(share * (double)chunks + 0.5), bytes;
         for (;; cached--) {
-            uint64_t elements = cached_state_elements(t->elements, chunk_grains, cached);
-            bytes = cost(p, OSP_TIER_HOST, state_bytes_of(t, elements));
+            uint64_t elements = cached_elements(t->elements, chunk_grains, cached);
+            bytes = cost(p, OSP_TIER_HOST, moments_bytes(t->format, elements));
             if (bytes <= *room)
                 break;
         }
         if (cached == chunks)
-            t->home[PLANE_STATE] = OSP_TIER_HOST;
+            t->home[PLANE_MOMENTS] = OSP_TIER_HOST;
         else
             t->cached_chunks = cached;
         *room -= bytes;
         left -= whole;
     }
+}
+
+static void cache_state(planner *p, uint64_t *room) {
+    cache_planes(p, PLANE_REMAINDER, is_trained, OSP_TIER_HOST, room);
+    cache_moments(p, room);
 }
 
 /* ---- The budgets ---- */
@@ -341,7 +358,7 @@ static osp_status plan_device(planner *p, uint64_t grains, uint64_t *used_bytes)
         room -= relieve_host(p, sure_room);
         cache_weights(p, OSP_TIER_DEVICE, &room);
         cache_planes(p, PLANE_GRADIENT, is_trained, OSP_TIER_DEVICE, &room);
-        cache_planes(p, PLANE_STATE, is_otherwise_on_device, OSP_TIER_DEVICE, &room);
+        cache_planes(p, PLANE_MOMENTS, is_otherwise_on_device, OSP_TIER_DEVICE, &room);
     }
     *used_bytes = budget - room;
     return OSP_OK;
@@ -390,10 +407,10 @@ static osp_status plan_host(planner *p, uint64_t available) {
      * the backward pass, when the disk has nothing else to do, so they are the last to be cached.
      */
     if (!p->sums)
-        cache_state_chunks(p, &room);
+        cache_state(p, &room);
     cache_planes(p, PLANE_GRADIENT, is_trained, OSP_TIER_HOST, &room);
     if (p->sums)
-        cache_state_chunks(p, &room);
+        cache_state(p, &room);
     return OSP_OK;
 }
 
@@ -405,15 +422,19 @@ static bool pages_weights(const planner *p) {
     return false;
 }
 
+void plan_at_floors(const swap_settings *settings, plan_tensor *t) {
+    for (plane_kind kind = 0; kind < PLANE_KINDS; kind++)
+        t->home[kind] = kind == PLANE_WEIGHTS ? settings->weights.floor : settings->optimizer.floor;
+    t->format = settings->state;
+    t->cached_chunks = 0;
+}
+
 osp_status plan_make(const swap_settings *settings, const plan_machine *machine, bool sums,
                      plan_tensor *tensors, size_t count, plan *made) {
     planner p = {settings, machine, sums, tensors, count, made, 0};
     uint64_t grains = 0;
     for (size_t i = 0; i < count; i++) {
-        tensors[i].home[PLANE_WEIGHTS] = settings->weights.floor;
-        tensors[i].home[PLANE_GRADIENT] = tensors[i].home[PLANE_STATE] = settings->optimizer.floor;
-        tensors[i].format = settings->state;
-        tensors[i].cached_chunks = 0;
+        plan_at_floors(settings, &tensors[i]);
         grains += grain_count(tensors[i].elements);
     }
     *made = (plan){

@@ -7,7 +7,8 @@
 typedef enum {
     PLANE_WEIGHTS,
     PLANE_GRADIENT,
-    PLANE_STATE,
+    PLANE_REMAINDER, /* with the moments, the optimizer's state */
+    PLANE_MOMENTS,
     PLANE_KINDS, /* of a tensor */
     PLANE_BLOB,
 } plane_kind;
@@ -22,7 +23,7 @@ typedef struct {
     /* Filled in by the plan. A frozen tensor has only weights. */
     state_format format;
     osp_tier home[PLANE_KINDS];
-    uint64_t cached_chunks; /* of a state on disk: how many chunks live in host memory instead */
+    uint64_t cached_chunks; /* of moments on disk: how many chunks live in host memory instead */
 } plan_tensor;
 
 typedef struct {
@@ -54,6 +55,9 @@ typedef struct {
 osp_status plan_make(const swap_settings *settings, const plan_machine *machine, bool sums,
                      plan_tensor *tensors, size_t count, plan *made);
 
+/* Fills in one tensor's plan as if nothing could be cached. */
+void plan_at_floors(const swap_settings *settings, plan_tensor *t);
+
 /* The best lanes that take no more than half of `spare_bytes`, or else the smallest. */
 lane_shape plan_lanes(const swap_settings *settings, const plan_machine *machine,
                       uint64_t spare_bytes);
@@ -62,7 +66,7 @@ uint64_t lane_scratch_bytes(lane_shape shape);
 
 uint64_t plan_plane_bytes(const plan_tensor *t, plane_kind kind, bool sums);
 
-/* The part of a state on disk that lives in host memory instead. */
+/* The part of moments on disk that lives in host memory instead. */
 uint64_t plan_cached_bytes(const plan *made, const plan_tensor *t);
 
 /* What one of a planned tensor's planes takes if its home is the disk. */
@@ -70,6 +74,13 @@ uint64_t plan_disk_bytes(const plan *made, const plan_tensor *t, plane_kind kind
 
 /* What an allocation of `bytes` takes from its tier. */
 uint64_t footprint(osp_tier tier, uint64_t bytes, uint64_t page_bytes, uint64_t granule_bytes);
+
+/* The total that a tensor's plane counts towards. */
+static inline uint64_t *usage_of_kind(osp_tier_usage *usage, plane_kind kind) {
+    return kind == PLANE_WEIGHTS    ? &usage->weight_bytes
+           : kind == PLANE_GRADIENT ? &usage->gradient_bytes
+                                    : &usage->state_bytes;
+}
 
 static inline osp_dtype gradient_dtype_for(osp_dtype dtype, bool sums) {
     return sums ? OSP_FP32 : dtype;
@@ -81,4 +92,4 @@ static inline bool device_reaches(bool device_is_host, osp_tier tier) {
 }
 
 /* The elements, in whole blocks, of the `cached` chunks. They include the last, short one. */
-uint64_t cached_state_elements(uint64_t elements, uint64_t chunk_grains, uint64_t cached);
+uint64_t cached_elements(uint64_t elements, uint64_t chunk_grains, uint64_t cached);

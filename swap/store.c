@@ -120,11 +120,8 @@ disk *store_disk_for(const store *self, plane_kind kind) {
 }
 
 static void tally(store *self, const plane *counted, uint64_t change) {
-    osp_tier_usage *usage = &self->usage[counted->tier];
-    uint64_t *totals[PLANE_KINDS] = {&usage->weight_bytes, &usage->gradient_bytes,
-                                     &usage->state_bytes};
     if (counted->kind < PLANE_KINDS)
-        *totals[counted->kind] += change;
+        *usage_of_kind(&self->usage[counted->tier], counted->kind) += change;
 }
 
 static osp_status create_on_disk(store *self, plane *made) {
@@ -157,10 +154,10 @@ osp_status plane_create(store *self, plane_kind kind, osp_tier tier, uint64_t el
                         created);
 }
 
-osp_status state_plane_create(store *self, osp_tier tier, state_layout layout, uint64_t elements,
-                              plane *created) {
-    return create_sized(self, PLANE_STATE, tier, state_bytes(layout, elements),
-                        state_bytes(layout, GRAIN_ELEMENTS), created);
+osp_status moments_plane_create(store *self, osp_tier tier, state_format format, uint64_t elements,
+                                plane *created) {
+    return create_sized(self, PLANE_MOMENTS, tier, moments_bytes(format, elements),
+                        moments_bytes(format, GRAIN_ELEMENTS), created);
 }
 
 void plane_destroy(store *self, plane *doomed) {

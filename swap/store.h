@@ -52,12 +52,17 @@ disk *store_disk_for(const store *self, plane_kind kind);
 
 osp_status plane_create(store *self, plane_kind kind, osp_tier tier, uint64_t elements,
                         size_t element_bytes, plane *created);
-osp_status state_plane_create(store *self, osp_tier tier, state_layout layout, uint64_t elements,
-                              plane *created);
+osp_status moments_plane_create(store *self, osp_tier tier, state_format format, uint64_t elements,
+                                plane *created);
 void plane_destroy(store *self, plane *doomed);
 
 /* A plane over device memory that something else owns. */
 plane plane_over(char *memory, uint64_t elements, size_t element_bytes);
+
+/* Of a plane that is not on disk. NULL if it has no memory. */
+static inline char *plane_grain(const plane *source, uint64_t grain) {
+    return source->ram.memory ? source->ram.memory + grain * source->grain_bytes : NULL;
+}
 
 static inline bool host_reaches(const device *dev, osp_tier tier) {
     return tier == OSP_TIER_HOST || (tier == OSP_TIER_DEVICE && dev->is_host);

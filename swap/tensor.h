@@ -31,8 +31,9 @@ struct tensor {
     uint64_t first_square; /* in the pager's arrays, which hold one for each grain */
     bool squares_on_device;
 
-    /* `cached_chunks` of the state's chunks, evenly spaced, live in `cached_state` instead. */
-    plane state, cached_state;
+    plane remainder; /* absent with fp32 weights */
+    /* `cached_chunks` of the moments' chunks, evenly spaced, live in `cached_moments` instead. */
+    plane moments, cached_moments;
     state_format format;
     uint64_t cached_chunks;
     bool has_remainder; /* the master may differ from the weights */
@@ -41,6 +42,10 @@ struct tensor {
     bool update_reads_home;
     adam_factors factors;
 };
+
+static inline bool has_state(const tensor *t) {
+    return t->moments.exists;
+}
 
 static inline state_layout layout_of(const tensor *t) {
     return (state_layout){t->format, t->dtype};
@@ -58,15 +63,4 @@ static inline uint64_t chunk_count(const lanes *all, uint64_t elements) {
 static inline chunk chunk_at(const lanes *all, uint64_t elements, uint64_t index) {
     uint64_t first = index * all->shape.chunk_grains;
     return (chunk){first, size_min(all->shape.chunk_grains, grain_count(elements) - first)};
-}
-
-/* The state of some grains that lie within one chunk. */
-static inline operand state_operand(lane *self, const tensor *t, chunk part) {
-    uint64_t chunk_grains = self->all->shape.chunk_grains;
-    uint64_t index = part.first_grain / chunk_grains, chunks = chunk_count(self->all, t->elements);
-    uint64_t cached_before = index * t->cached_chunks / chunks;
-    bool cached = (index + 1) * t->cached_chunks / chunks > cached_before;
-    uint64_t absent_before = cached ? index - cached_before : cached_before;
-    return operand_of(self, cached ? &t->cached_state : &t->state,
-                      part.first_grain - absent_before * chunk_grains, part.grains, NULL);
 }

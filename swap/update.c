@@ -2,21 +2,31 @@
 #include "swap/pager.h"
 
 #include "base/crew.h"
+#include "swap/section.h"
 
 #include <assert.h>
 
-static adam_task adam_task_of(const tensor *t, void *weights, const void *gradient, void *state,
-                              uint64_t elements) {
+/* `arrays` has one for each kind of plane. */
+static adam_task adam_task_of(const tensor *t, char *const *arrays, uint64_t elements) {
     return (adam_task){
         .dtype = t->dtype,
         .gradient_dtype = t->gradient_dtype,
-        .weights = weights,
-        .gradient = gradient,
-        .state = state,
+        .weights = arrays[PLANE_WEIGHTS],
+        .gradient = arrays[PLANE_GRADIENT],
+        .remainder = arrays[PLANE_REMAINDER],
+        .moments = arrays[PLANE_MOMENTS],
         .elements = elements,
         .factors = t->factors,
         .format = t->format,
     };
+}
+
+static void update_grain(const section *run, uint64_t grain) {
+    char *arrays[PLANE_KINDS];
+    for (plane_kind kind = 0; kind < PLANE_KINDS; kind++)
+        arrays[kind] = section_grain(run, kind, grain);
+    adam_task task = adam_task_of(run->owner, arrays, section_grain_length(run, grain));
+    run->worker->all->kernels->adam(&task);
 }
 
 static osp_status update_task(lane *self, void *context, uint64_t index) {
@@ -24,46 +34,32 @@ static osp_status update_task(lane *self, void *context, uint64_t index) {
     chunk part = chunk_at(self->all, t->elements, index);
     /* Where the host reaches the window, weights are read, updated and written from there. */
     char *in_window = plane_in_place(self, &t->replica, part.first_grain);
-    bool reads_weights = t->update_reads_home || !in_window;
-    operand weights = operand_of(self, &t->weights, part.first_grain, part.grains, in_window);
-    operand gradient = operand_of(self, &t->gradient, part.first_grain, part.grains, NULL);
-    operand state = state_operand(self, t, part);
-    if (reads_weights)
-        operand_fetch(self, &weights);
-    operand_fetch(self, &gradient);
-    operand_fetch(self, &state);
-    TRY(lane_finish_transfers(self));
+    plane_set read = t->update_reads_home || !in_window ? EVERY_PLANE : EVERY_PLANE & ~THE_WEIGHTS;
+    plane_set written = THE_MASTERS | THE_MOMENTS;
+    section run = section_of(self, t, part, EVERY_PLANE & ~THE_WEIGHTS);
+    section_hold(&run, &t->weights, in_window);
+    TRY(section_fetch(&run, read));
 
     /* Grain by grain, so that each is checked, updated and sealed while it is in cache. */
-    lane_claim_core(self);
     for (uint64_t grain = 0; grain < part.grains; grain++) {
-        if (reads_weights)
-            TRY(operand_verify(self, &weights, grain));
-        TRY(operand_verify(self, &gradient, grain));
-        TRY(operand_verify(self, &state, grain));
-        adam_task task = adam_task_of(t, operand_grain(&weights, grain),
-                                      operand_grain(&gradient, grain), operand_grain(&state, grain),
-                                      grain_length(t->elements, part.first_grain + grain));
-        self->all->kernels->adam(&task);
-        operand_seal(self, &weights, grain);
-        operand_seal(self, &state, grain);
+        TRY(section_verify(&run, read, grain));
+        update_grain(&run, grain);
+        section_seal(&run, written, grain);
     }
 
     if (t->replica.exists) {
-        operand replica =
-            operand_of(self, &t->replica, part.first_grain, part.grains, weights.memory);
+        operand replica = operand_of(self, &t->replica, part.first_grain, part.grains,
+                                     section_grain(&run, PLANE_WEIGHTS, 0));
         operand_flush(self, &replica);
     }
-    operand_flush(self, &weights);
-    operand_flush(self, &state);
-    return lane_finish_transfers(self);
+    return section_flush(&run, written);
 }
 
 void update_decide(tensor *t, const osp_adam *adam, double gradient_scale) {
     assert(t->has_gradient && !t->update_due && !t->work.busy);
     t->factors = adam_factors_for(adam, ++t->updates, gradient_scale);
     t->has_gradient = false;
-    t->has_remainder = remainder_bytes(t->dtype) > 0;
+    t->has_remainder = t->remainder.exists;
     t->update_due = t->elements > 0;
 }
 
@@ -108,8 +104,18 @@ osp_status pager_settle_all(pager *self) {
 /* ---- State on the device ---- */
 
 static bool is_due_on_device(const pager *self, const tensor *t) {
-    return t && t->update_due && t->state.tier == OSP_TIER_DEVICE &&
+    return t && t->update_due && t->moments.tier == OSP_TIER_DEVICE &&
            t->gradient.tier == OSP_TIER_DEVICE && !(self->device->is_host && needs_window(self, t));
+}
+
+static adam_task task_in_place(const tensor *t, uint64_t grain, uint64_t elements) {
+    char *arrays[PLANE_KINDS] = {
+        [PLANE_WEIGHTS] = plane_grain(t->replica.exists ? &t->replica : &t->weights, grain),
+        [PLANE_GRADIENT] = plane_grain(&t->gradient, grain),
+        [PLANE_REMAINDER] = plane_grain(&t->remainder, grain),
+        [PLANE_MOMENTS] = plane_grain(&t->moments, grain),
+    };
+    return adam_task_of(t, arrays, elements);
 }
 
 static osp_status update_on_gpu(pager *self, tensor *t) {
@@ -118,8 +124,7 @@ static osp_status update_on_gpu(pager *self, tensor *t) {
     TRY(fetch_begin(self, t, EVICT_UNLEASED, &started));
     assert(started);
     TRY(lanes_wait(&self->lanes, &t->work));
-    adam_task task = adam_task_of(t, fetched_weights(t), t->gradient.ram.memory,
-                                  t->state.ram.memory, t->elements);
+    adam_task task = task_in_place(t, 0, t->elements);
     TRY(self->device->ops->adam(self->device, &task));
     return t->replica.exists ? fetch_copy(self, t, &t->replica, &t->weights) : OSP_OK;
 }
@@ -128,10 +133,6 @@ typedef struct {
     const pager *tiers;
     atomic_uint_fast64_t taken_grains; /* counted through all due tensors */
 } cpu_update;
-
-static char *grain_in(const plane *source, uint64_t grain) {
-    return source->ram.memory + grain * source->grain_bytes;
-}
 
 static void update_grains(void *context) {
     cpu_update *self = context;
@@ -143,9 +144,7 @@ static void update_grains(void *context) {
             continue;
         for (; taken - passed < grain_count(t->elements); taken = self->taken_grains++) {
             uint64_t grain = taken - passed;
-            adam_task task =
-                adam_task_of(t, grain_in(&t->weights, grain), grain_in(&t->gradient, grain),
-                             grain_in(&t->state, grain), grain_length(t->elements, grain));
+            adam_task task = task_in_place(t, grain, grain_length(t->elements, grain));
             tiers->lanes.kernels->adam(&task);
         }
         passed += grain_count(t->elements);
@@ -157,7 +156,7 @@ static void update_on_cpu(pager *self) {
     uint64_t bytes = 0;
     for (size_t i = 0; i < self->count; i++)
         if (is_due_on_device(self, self->tensors[i]))
-            bytes += 2 * self->tensors[i]->state.bytes;
+            bytes += 2 * self->tensors[i]->moments.bytes;
     crew_run(update_grains, &(cpu_update){.tiers = self}, self->lanes.shape.threads, bytes);
     for (size_t i = 0; i < self->count; i++)
         if (is_due_on_device(self, self->tensors[i]))

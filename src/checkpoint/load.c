@@ -129,48 +129,42 @@ static osp_status provide_state(loader *self) {
     return OSP_OK;
 }
 
+static void import_grain(const section *stored, uint64_t grain, float *const *arrays) {
+    const tensor *t = stored->owner;
+    const kernel_set *kernels = stored->worker->all->kernels;
+    size_t at = grain * GRAIN_ELEMENTS, length = section_grain_length(stored, grain);
+    kernels->master_split(layout_of(t), section_grain(stored, PLANE_WEIGHTS, grain),
+                          section_grain(stored, PLANE_REMAINDER, grain), arrays[ARRAY_WEIGHTS] + at,
+                          length);
+    if (arrays[ARRAY_EXP_AVG] && arrays[ARRAY_EXP_AVG_SQ])
+        kernels->moments_import(t->format, section_grain(stored, PLANE_MOMENTS, grain), length,
+                                arrays[ARRAY_EXP_AVG] + at, arrays[ARRAY_EXP_AVG_SQ] + at);
+}
+
 static osp_status load_part(lane *worker, void *context, size_t index, uint64_t first,
                             uint64_t count) {
     const loader *self = context;
-    const kernel_set *kernels = worker->all->kernels;
     const tensor *t = shard_of(self->run, &self->run->own.tensors[index]);
-    stored_part stored = stored_part_of(worker, t, first, count);
-    bool has_state = t->state.exists, keeps_moments = has_state && self->run->options.weights_only;
+    plane_set planes = self->run->options.weights_only ? THE_MASTERS : THE_MASTERS | THE_MOMENTS;
+    section stored = stored_part_of(worker, t, first, count, planes);
     float *arrays[ARRAY_KINDS] = {0};
+    array_kind wide_arrays = has_state(t) ? arrays_to_load(self) : 0;
     read_batch batch = {.worker = worker};
-    for (array_kind kind = 0; kind < ARRAY_KINDS && has_state; kind++)
+    /* All are taken first, since a read may use the scratch that is left. */
+    for (array_kind kind = 0; kind < wide_arrays; kind++)
         arrays[kind] = (float *)lane_take_scratch(worker, count * sizeof(float));
-    for (array_kind kind = 0; kind < arrays_to_load(self) && has_state; kind++)
+    for (array_kind kind = 0; kind < wide_arrays; kind++)
         TRY(read_array(self, &batch, kind, index, first, count, OSP_FP32, arrays[kind]));
-    if (!has_state)
+    if (wide_arrays == 0)
         TRY(read_array(self, &batch, ARRAY_WEIGHTS, index, first, count, t->dtype,
-                       stored.weights.memory));
+                       section_grain(&stored, PLANE_WEIGHTS, 0)));
     TRY(read_batch_finish(&batch));
-    if (keeps_moments)
-        TRY(stored_part_fetch(worker, &stored));
-    else if (has_state && count % BLOCK_ELEMENTS)
-        memset(stored.state.memory, 0, stored.state.bytes); /* for the padding of the last block */
-
-    for (uint64_t grain = 0; grain < grain_count(count); grain++) {
-        size_t at = grain * GRAIN_ELEMENTS, length = grain_length(count, grain);
-        if (has_state) {
-            char *weights = operand_grain(&stored.weights, grain),
-                 *state = operand_grain(&stored.state, grain);
-            float *exp_avg = arrays[ARRAY_EXP_AVG] + at,
-                  *exp_avg_sq = arrays[ARRAY_EXP_AVG_SQ] + at;
-            if (keeps_moments)
-                kernels->grain_export(layout_of(t), weights, state, length, NULL, exp_avg,
-                                      exp_avg_sq);
-            kernels->grain_import(layout_of(t), weights, state, length, arrays[ARRAY_WEIGHTS] + at,
-                                  exp_avg, exp_avg_sq);
-            operand_seal(worker, &stored.state, grain);
-        }
-        operand_seal(worker, &stored.weights, grain);
+    for (uint64_t grain = 0; grain < stored.part.grains; grain++) {
+        if (wide_arrays > 0)
+            import_grain(&stored, grain, arrays);
+        section_seal(&stored, planes, grain);
     }
-    operand_flush(worker, &stored.weights);
-    if (has_state)
-        operand_flush(worker, &stored.state);
-    return lane_finish_transfers(worker);
+    return section_flush(&stored, planes);
 }
 
 static osp_status take_counters(loader *self) {
@@ -182,7 +176,7 @@ static osp_status take_counters(loader *self) {
             continue;
         tensor *t = shard_of(self->run, &self->run->own.tensors[i]);
         window_evict(&engine->pager.window, t);
-        t->has_remainder = t->state.exists && remainder_bytes(t->dtype) > 0;
+        t->has_remainder = t->remainder.exists;
         if (resumes)
             t->updates = engine->parameters[t->id].gathered_updates = self->sources[i]->updates;
     }

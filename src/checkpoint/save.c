@@ -37,11 +37,11 @@ static uint64_t elements_to_save(void *context, size_t index) {
 }
 
 static array_kind arrays_of(const tensor *t) {
-    return t->state.exists ? ARRAY_KINDS : 1;
+    return has_state(t) ? ARRAY_KINDS : 1;
 }
 
 static osp_dtype saved_dtype(const tensor *t) {
-    return t->state.exists ? OSP_FP32 : t->dtype;
+    return has_state(t) ? OSP_FP32 : t->dtype;
 }
 
 static shape flat(uint64_t elements) {
@@ -106,14 +106,30 @@ static osp_status lay_out(saver *self) {
     return OSP_OK;
 }
 
+static void export_grain(const section *stored, uint64_t grain, char *const *arrays, size_t at) {
+    const tensor *t = stored->owner;
+    const kernel_set *kernels = stored->worker->all->kernels;
+    size_t length = section_grain_length(stored, grain);
+    const char *weights = section_grain(stored, PLANE_WEIGHTS, grain);
+    if (!has_state(t)) {
+        memcpy(arrays[ARRAY_WEIGHTS] + at, weights, length * dtype_bytes(t->dtype));
+        return;
+    }
+    kernels->master_join(layout_of(t), weights, section_grain(stored, PLANE_REMAINDER, grain),
+                         (float *)(arrays[ARRAY_WEIGHTS] + at), length);
+    kernels->moments_export(t->format, section_grain(stored, PLANE_MOMENTS, grain), length,
+                            (float *)(arrays[ARRAY_EXP_AVG] + at),
+                            (float *)(arrays[ARRAY_EXP_AVG_SQ] + at));
+}
+
 static osp_status save_part(lane *worker, void *context, size_t index, uint64_t first,
                             uint64_t count) {
     const saver *self = context;
     const kernel_set *kernels = worker->all->kernels;
     const tensor *t = shard_of(self->run, &self->run->own.tensors[index]);
     const destination *to = &self->destinations[index];
-    stored_part stored = stored_part_of(worker, t, first, count);
-    TRY(stored_part_fetch(worker, &stored));
+    section stored = stored_part_of(worker, t, first, count, THE_MASTERS | THE_MOMENTS);
+    TRY(section_fetch(&stored, EVERY_PLANE));
 
     size_t width = dtype_bytes(saved_dtype(t));
     uint64_t bytes = round_up(count * width, IO_ALIGNMENT);
@@ -126,14 +142,10 @@ static osp_status save_part(lane *worker, void *context, size_t index, uint64_t 
                           first / GRAIN_ELEMENTS;
     for (uint64_t grain = 0; grain < grain_count(count); grain++) {
         size_t at = grain * GRAIN_ELEMENTS * width, length = grain_length(count, grain);
-        const char *weights = operand_grain(&stored.weights, grain);
-        if (t->state.exists)
-            kernels->grain_export(layout_of(t), weights, operand_grain(&stored.state, grain),
-                                  length, (float *)(arrays[ARRAY_WEIGHTS] + at),
-                                  (float *)(arrays[ARRAY_EXP_AVG] + at),
-                                  (float *)(arrays[ARRAY_EXP_AVG_SQ] + at));
-        else
-            memcpy(arrays[ARRAY_WEIGHTS] + at, weights, length * width);
+        /* As anywhere, a failure of the engine's storage ends the engine. */
+        error_save(&worker->failure, section_verify(&stored, EVERY_PLANE, grain));
+        TRY(error_restore(&worker->failure));
+        export_grain(&stored, grain, arrays, at);
         for (array_kind kind = 0; kind < arrays_of(t); kind++)
             checksums[kind * grain_count(t->elements) + grain] =
                 kernels->checksum(arrays[kind] + at, round_up(length * width, IO_ALIGNMENT));

@@ -142,25 +142,3 @@ osp_status session_run(osp_engine *engine, const osp_checkpoint_options *options
     TRY(engine_leave(engine, status));
     return error_restore(&self.trial.refusal);
 }
-
-stored_part stored_part_of(lane *worker, const tensor *t, uint64_t first, uint64_t count) {
-    chunk grains = {first / GRAIN_ELEMENTS, grain_count(count)};
-    stored_part part = {
-        .weights = operand_of(worker, &t->weights, grains.first_grain, grains.grains, NULL)};
-    if (t->state.exists)
-        part.state = state_operand(worker, t, grains);
-    return part;
-}
-
-osp_status stored_part_fetch(lane *worker, const stored_part *part) {
-    const operand *runs[] = {&part->weights, &part->state};
-    size_t count = part->state.plane ? 2 : 1;
-    for (size_t i = 0; i < count; i++)
-        operand_fetch(worker, runs[i]);
-    TRY(lane_finish_transfers(worker));
-    lane_claim_core(worker);
-    for (size_t i = 0; i < count; i++)
-        for (uint64_t grain = 0; grain < runs[i]->grains; grain++)
-            error_save(&worker->failure, operand_verify(worker, runs[i], grain));
-    return error_restore(&worker->failure);
-}

@@ -4,6 +4,7 @@
 #include "src/checkpoint/attempt.h"
 #include "src/checkpoint/manifest.h"
 #include "src/engine.h"
+#include "swap/section.h"
 
 typedef struct {
     osp_engine *engine;
@@ -26,12 +27,8 @@ static inline tensor *shard_of(const session *self, const saved_tensor *t) {
     return self->engine->pager.tensors[t->id];
 }
 
-/* The weights and state of a part of a sweep, wherever they live. */
-typedef struct {
-    operand weights, state; /* `state.plane` is NULL if the tensor has none */
-} stored_part;
-
-stored_part stored_part_of(lane *worker, const tensor *t, uint64_t first, uint64_t count);
-
-/* Fetches and checks it. As anywhere, a failure of the engine's storage ends the engine. */
-osp_status stored_part_fetch(lane *worker, const stored_part *part);
+/* A part of a sweep, as the engine holds it. */
+static inline section stored_part_of(lane *worker, const tensor *t, uint64_t first, uint64_t count,
+                                     plane_set planes) {
+    return section_of(worker, t, (chunk){first / GRAIN_ELEMENTS, grain_count(count)}, planes);
+}

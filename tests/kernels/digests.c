@@ -16,6 +16,7 @@ enum {
 static const kernel_set *set;
 static uint64_t seed, digest;
 static float weights[ROOM], gradient[2 * ROOM], state[3 * ROOM], wide[3][ROOM];
+static float *const rest = state + 2 * (size_t)ROOM; /* after the moments */
 
 static void absorb(const void *bytes, size_t size) {
     digest = digest * 0x9e3779b97f4a7c15U + set->checksum(bytes, size);
@@ -39,7 +40,7 @@ static void train(state_layout layout, osp_dtype gradient_dtype) {
     for (uint64_t step = 1; step <= STEPS; step++) {
         osp_adam adam = {1e-3, 0.9, 0.999, 1e-8, 0.1, step % 2, true};
         fill(gradient_dtype, gradient, COUNT);
-        set->adam(&(adam_task){layout.dtype, gradient_dtype, weights, gradient, state, COUNT,
+        set->adam(&(adam_task){layout.dtype, gradient_dtype, weights, gradient, rest, state, COUNT,
                                adam_factors_for(&adam, step, 0.3), layout.format});
         absorb(weights, COUNT * dtype_bytes(layout.dtype));
         absorb(state, sizeof state);
@@ -50,9 +51,11 @@ static void convert(state_layout layout) {
     memset(state, 0, sizeof state);
     for (size_t i = 0; i < LENGTH(wide); i++)
         fill(OSP_FP32, wide[i], ROOM);
-    set->grain_import(layout, weights, state, GRAIN_ELEMENTS, wide[0], wide[1], wide[2]);
+    set->master_split(layout, weights, rest, wide[0], GRAIN_ELEMENTS);
+    set->moments_import(layout.format, state, GRAIN_ELEMENTS, wide[1], wide[2]);
     absorb(state, sizeof state);
-    set->grain_export(layout, weights, state, GRAIN_ELEMENTS, wide[0], wide[1], wide[2]);
+    set->master_join(layout, weights, rest, wide[0], GRAIN_ELEMENTS);
+    set->moments_export(layout.format, state, GRAIN_ELEMENTS, wide[1], wide[2]);
     absorb(wide, sizeof wide);
 }
 

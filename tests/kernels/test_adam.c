@@ -1,4 +1,4 @@
-#include "tests/kernels/harness.h"
+#include "tests/kernels/adam_arrays.h"
 
 enum {
     STEPS = 5
@@ -41,22 +41,8 @@ static void reference_step(element *at, const osp_adam *adam, int step, double g
     at->weight -= adam->lr * m / (sqrt(v) + adam->eps);
 }
 
-static size_t state_size(const adam_task *task) {
-    return state_bytes((state_layout){task->format, task->dtype}, task->elements);
-}
-
-static adam_task task_new(dtype_pair pair, size_t count) {
-    adam_task task = {.dtype = pair.weights, .gradient_dtype = pair.gradient, .elements = count};
-    task.weights = guarded_new(count * dtype_bytes(pair.weights));
-    task.gradient = guarded_new(count * dtype_bytes(pair.gradient));
-    task.state = guarded_new(state_size(&task));
-    return task;
-}
-
-static void task_free(adam_task *task) {
-    guarded_free(task->weights, task->elements * dtype_bytes(task->dtype));
-    guarded_free((void *)task->gradient, task->elements * dtype_bytes(task->gradient_dtype));
-    guarded_free(task->state, state_size(task));
+static adam_task exact_task(dtype_pair pair, size_t count) {
+    return task_new(STATE_EXACT, pair.weights, pair.gradient, count);
 }
 
 static void run(const kernel_set *set, adam_task *task, const osp_adam *adam, int step) {
@@ -66,11 +52,9 @@ static void run(const kernel_set *set, adam_task *task, const osp_adam *adam, in
 
 static element element_of(const adam_task *task, size_t i) {
     size_t within = i % GRAIN_ELEMENTS;
-    grain_state state =
-        state_of_grain(task->state, task->dtype, task->elements, i / GRAIN_ELEMENTS);
-    const char *weights = (char *)task->weights + (i - within) * dtype_bytes(task->dtype);
-    return (element){load_master(task->dtype, weights, state.remainder, within),
-                     state.exp_avg[within], state.exp_avg_sq[within]};
+    exact_moments moments = moments_of_grain(task->moments, task->elements, i / GRAIN_ELEMENTS);
+    return (element){load_master(task->dtype, task->weights, task->remainder, i),
+                     moments.exp_avg[within], moments.exp_avg_sq[within]};
 }
 
 static bool near(double got, double wanted, double scale) {
@@ -91,7 +75,7 @@ static void follow_reference(const kernel_set *set, const osp_adam *adam) {
     uint64_t seed = 1;
     EACH(dtype_pair, pair, PAIRS) {
         EACH(size_t, count, LENGTHS) {
-            adam_task task = task_new(*pair, *count);
+            adam_task task = exact_task(*pair, *count);
             fill_normal(task.dtype, task.weights, *count, &seed);
             for (size_t i = 0; i < *count; i++)
                 wanted[i] = (element){.weight = load_value(task.dtype, task.weights, i)};
@@ -124,7 +108,7 @@ TEST_EACH_SET(adam, bias_correction_can_be_off) {
 TEST_EACH_SET(adam, extreme_values_follow_the_formula) {
     size_t kinds = LENGTH(EXTREMES);
     EACH(dtype_pair, pair, PAIRS) {
-        adam_task task = task_new(*pair, kinds * kinds);
+        adam_task task = exact_task(*pair, kinds * kinds);
         element wanted[LENGTH(EXTREMES) * LENGTH(EXTREMES)] = {0};
         for (size_t i = 0; i < task.elements; i++) {
             wanted[i].weight = store_value(task.dtype, task.weights, i, EXTREMES[i / kinds]);
@@ -148,24 +132,21 @@ TEST_EACH_SET(adam, extreme_values_follow_the_formula) {
     }
 }
 
-TEST_EACH_SET(adam, padding_in_the_state_stays_zero) {
+TEST_EACH_SET(adam, padding_in_the_moments_stays_zero) {
     uint64_t seed = 2;
     EACH(dtype_pair, pair, PAIRS) {
-        adam_task task = task_new(*pair, 7);
+        adam_task task = exact_task(*pair, 7);
         fill_normal(pair->gradient, (void *)task.gradient, task.elements, &seed);
         run(set, &task, &ADAMW, 1);
-        for (size_t i = 0; i < state_size(&task); i++) {
-            size_t array = i / (BLOCK_ELEMENTS * sizeof(float));
-            size_t used = task.elements * (array < 2 ? sizeof(float) : remainder_bytes(task.dtype));
-            if (i % (BLOCK_ELEMENTS * sizeof(float)) >= used && ((char *)task.state)[i])
-                cr_assert_fail("dtype %d, byte %zu", task.dtype, i);
-        }
+        for (size_t i = 0; i < moments_size(&task) / sizeof(float); i++)
+            if (i % BLOCK_ELEMENTS >= task.elements && ((uint32_t *)task.moments)[i])
+                cr_assert_fail("dtype %d, word %zu", task.dtype, i);
         task_free(&task);
     }
 }
 
 TEST_EACH_SET(adam, an_idle_moment_decays_to_zero) {
-    adam_task task = task_new(PAIRS[0], 1);
+    adam_task task = exact_task(PAIRS[0], 1);
     *(float *)task.gradient = 1;
     for (int step = 1; step < 2000; step++) {
         run(set, &task, &UNCORRECTED, step);
@@ -177,7 +158,7 @@ TEST_EACH_SET(adam, an_idle_moment_decays_to_zero) {
 
 static adam_task train(const kernel_set *set, dtype_pair pair, size_t count, filler *fill) {
     uint64_t seed = 3;
-    adam_task task = task_new(pair, count);
+    adam_task task = exact_task(pair, count);
     fill(pair.weights, task.weights, count, &seed);
     for (int step = 1; step <= STEPS; step++) {
         fill(pair.gradient, (void *)task.gradient, count, &seed);
@@ -193,10 +174,7 @@ TEST_VECTOR_SETS(adam, bits_equal_scalar) {
                 filler *fill = wild ? fill_wild : fill_normal;
                 adam_task got = train(set, *pair, *count, fill);
                 adam_task wanted = train(kernels_find("scalar"), *pair, *count, fill);
-                cr_assert_arr_eq(got.weights, wanted.weights, *count * dtype_bytes(got.dtype));
-                cr_assert_arr_eq(got.state, wanted.state, state_size(&got));
-                task_free(&got);
-                task_free(&wanted);
+                expect_same_bytes(&got, &wanted);
             }
         }
     }

@@ -1,5 +1,5 @@
 /* Compact state, against Adam in double precision, and both formats' conversions to fp32. */
-#include "tests/kernels/harness.h"
+#include "tests/kernels/adam_arrays.h"
 
 enum {
     COUNT = 4 * BLOCK_ELEMENTS,
@@ -12,37 +12,19 @@ typedef struct {
     float master[MOST], exp_avg[MOST], exp_avg_sq[MOST];
 } values;
 
-static state_layout layout_in(const adam_task *task) {
-    return (state_layout){task->format, task->dtype};
-}
-
-static adam_task task_new(state_format format, osp_dtype dtype, osp_dtype gradient, size_t count) {
-    adam_task task = {dtype, gradient, .elements = count, .format = format};
-    task.weights = guarded_new(count * dtype_bytes(dtype));
-    task.gradient = guarded_new(count * dtype_bytes(gradient));
-    task.state = guarded_new(state_bytes(layout_in(&task), count));
-    return task;
-}
-
-static void task_free(adam_task *task) {
-    guarded_free(task->weights, task->elements * dtype_bytes(task->dtype));
-    guarded_free((void *)task->gradient, task->elements * dtype_bytes(task->gradient_dtype));
-    guarded_free(task->state, state_bytes(layout_in(task), task->elements));
-}
-
 static void run(const kernel_set *set, adam_task *task, const osp_adam *adam, int step) {
     task->factors = adam_factors_for(adam, step, 1);
     set->adam(task);
 }
 
 static void export_to(const kernel_set *set, const adam_task *task, values *out) {
-    set->grain_export(layout_in(task), task->weights, task->state, task->elements, out->master,
-                      out->exp_avg, out->exp_avg_sq);
+    set->master_join(layout_in(task), task->weights, task->remainder, out->master, task->elements);
+    set->moments_export(task->format, task->moments, task->elements, out->exp_avg, out->exp_avg_sq);
 }
 
 static void import_from(const kernel_set *set, adam_task *task, const values *in) {
-    set->grain_import(layout_in(task), task->weights, task->state, task->elements, in->master,
-                      in->exp_avg, in->exp_avg_sq);
+    set->master_split(layout_in(task), task->weights, task->remainder, in->master, task->elements);
+    set->moments_import(task->format, task->moments, task->elements, in->exp_avg, in->exp_avg_sq);
 }
 
 static void train(const kernel_set *set, adam_task *task, filler *fill, int first, int end) {
@@ -64,18 +46,8 @@ static void fill_extreme(osp_dtype dtype, void *array, size_t count, uint64_t *s
 
 static filler *const FILLS[] = {fill_normal, fill_wild, fill_extreme};
 
-static void expect_same_bytes(adam_task *got, adam_task *wanted) {
-    cr_assert_arr_eq(got->weights, wanted->weights, got->elements * dtype_bytes(got->dtype));
-    cr_assert_arr_eq(got->state, wanted->state, state_bytes(layout_in(got), got->elements));
-    task_free(got);
-    task_free(wanted);
-}
-
 Test(compact, a_grain_is_whole_pages) {
-    EACH(osp_dtype, dtype, DTYPES) {
-        uint64_t bytes = state_bytes((state_layout){STATE_INT8, *dtype}, GRAIN_ELEMENTS);
-        cr_assert_eq(bytes, (*dtype == OSP_FP32 ? 9 : 13) * 4096);
-    }
+    cr_assert_eq(moments_bytes(STATE_INT8, GRAIN_ELEMENTS), 9 * 4096);
 }
 
 TEST_VECTOR_SETS(compact, updates_equal_scalar) {
@@ -97,7 +69,8 @@ static void resume(const kernel_set *set, state_format format, osp_dtype dtype, 
     static values saved;
     adam_task unbroken = task_new(format, dtype, dtype, 3001);
     adam_task resumed = task_new(format, dtype, dtype, 3001);
-    memset(resumed.state, 0xee, state_bytes(layout_in(&resumed), resumed.elements));
+    memset(resumed.remainder, 0xee, remainder_size(&resumed));
+    memset(resumed.moments, 0xee, moments_size(&resumed));
     train(set, &unbroken, fill, 1, 5);
     export_to(set, &unbroken, &saved);
     import_from(set, &resumed, &saved);
@@ -162,20 +135,6 @@ TEST_EACH_SET(compact, precision_follows_the_range_of_a_column) {
         }
     }
     task_free(&task);
-}
-
-TEST_EACH_SET(compact, absent_arrays_are_skipped_or_zero) {
-    static values before, after;
-    for (state_format format = STATE_EXACT; format <= STATE_INT8; format++) {
-        adam_task task = task_new(format, OSP_BF16, OSP_BF16, 300);
-        train(set, &task, fill_normal, 1, 3);
-        set->grain_export(layout_in(&task), task.weights, task.state, 300, before.master, NULL,
-                          NULL);
-        set->grain_import(layout_in(&task), NULL, task.state, 300, NULL, NULL, NULL);
-        export_to(set, &task, &after);
-        cr_assert_arr_eq(&after, &before, sizeof after);
-        task_free(&task);
-    }
 }
 
 /* ---- Long runs. All sets give the same bits, so the fastest stands for them. ---- */

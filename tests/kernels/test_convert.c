@@ -77,8 +77,10 @@ static void check_split(float master) {
             uint16_t bits16;
         } weight = {0}, remainder = {0};
         float joined;
-        master_split(*dtype, &weight, &remainder, &master, 1);
-        master_join(*dtype, &weight, &remainder, &joined, 1);
+        kernels_find(NULL)->master_split((state_layout){STATE_EXACT, *dtype}, &weight, &remainder,
+                                         &master, 1);
+        kernels_find(NULL)->master_join((state_layout){STATE_EXACT, *dtype}, &weight, &remainder,
+                                        &joined, 1);
         if (bits_of(joined) != (isnan(master) ? 0x7fc00000 : bits_of(master)) ||
             (*dtype != OSP_FP32 && weight.bits16 != narrow(*dtype, master)))
             cr_assert_fail("dtype %d, bits %#x", *dtype, bits_of(master));
@@ -113,11 +115,12 @@ Test(convert, replacing_weights_keeps_the_masters_of_unchanged_ones) {
     for (osp_dtype dtype = OSP_BF16; dtype <= OSP_FP16; dtype++) {
         float masters[] = {1.0001F, 2.0001F, 3.0001F};
         uint16_t weights[3], next[] = {narrow(dtype, 1), narrow(dtype, 0), narrow(dtype, 3)};
-        void *remainder = guarded_new(3 * remainder_bytes(dtype));
-        master_split(dtype, weights, remainder, masters, 3);
-        weights_replace(weights, remainder, remainder_bytes(dtype), next, 3);
-        master_join(dtype, weights, remainder, masters, 3);
+        state_layout layout = {STATE_EXACT, dtype};
+        void *remainder = guarded_new(3 * remainder_bytes(layout));
+        kernels_find(NULL)->master_split(layout, weights, remainder, masters, 3);
+        weights_replace(weights, remainder, remainder_bytes(layout), next, 3);
+        kernels_find(NULL)->master_join(layout, weights, remainder, masters, 3);
         cr_assert(masters[0] == 1.0001F && masters[1] == 0 && masters[2] == 3.0001F);
-        guarded_free(remainder, 3 * remainder_bytes(dtype));
+        guarded_free(remainder, 3 * remainder_bytes(layout));
     }
 }

@@ -35,7 +35,7 @@ typedef struct job {
     mark after;
     void (*work)(void *context); /* NULL for a wait */
     void *context;               /* a caller's; the device's own work gets the job */
-    span uses[3];                /* as the host addresses them */
+    span uses[4];                /* as the host addresses them */
     bool is_callers, is_invalid;
     adam_task adam;
     accumulate_task accumulate;
@@ -401,8 +401,10 @@ static osp_status adam(device *base, const adam_task *task) {
     own->weights = use(self, &wanted, 0, task->weights, count * dtype_bytes(task->dtype));
     own->gradient =
         use(self, &wanted, 1, task->gradient, count * dtype_bytes(task->gradient_dtype));
-    own->state = use(self, &wanted, 2, task->state,
-                     state_bytes((state_layout){task->format, task->dtype}, count));
+    own->moments = use(self, &wanted, 2, task->moments, moments_bytes(task->format, count));
+    size_t rest_bytes = remainder_bytes((state_layout){task->format, task->dtype});
+    if (rest_bytes > 0)
+        own->remainder = use(self, &wanted, 3, task->remainder, count * rest_bytes);
     return leave(self, enqueue(base->compute_stream, &wanted));
 }
 

@@ -130,8 +130,9 @@ Test(async_device, kernels_run_on_its_memory) {
     float *values = async_device_resolve(on, memory);
     values[1] = 3;
     osp_adam adam = {.lr = 0.5};
-    EXPECT_OK(on->ops->adam(on, &(adam_task){OSP_FP32, OSP_FP32, memory, memory + 4, memory + 256,
-                                             1, adam_factors_for(&adam, 1, 1), STATE_EXACT}));
+    EXPECT_OK(
+        on->ops->adam(on, &(adam_task){OSP_FP32, OSP_FP32, memory, memory + 4, NULL, memory + 256,
+                                       1, adam_factors_for(&adam, 1, 1), STATE_EXACT}));
     accumulate_task task = {.source = memory, .squares = (double *)(memory + 8), .elements = 2};
     EXPECT_OK(on->ops->accumulate(on, &task));
     async_device_finish(on);

@@ -43,12 +43,15 @@ static size_t on_host(plane_kind kind, size_t first, size_t end) {
     return count;
 }
 
-Test(plan, caches_weights_then_state_then_gradients) {
+Test(plan, caches_weights_then_remainders_then_moments_then_gradients) {
     for (uint64_t budget = WEIGHT_BYTES / 4; budget < 8 * WEIGHT_BYTES; budget += GIB / 2) {
         make_with_host(budget);
-        cr_assert(on_host(PLANE_STATE, 0, COUNT) == 0 || on_host(PLANE_WEIGHTS, 0, COUNT) == COUNT);
+        cr_assert(on_host(PLANE_REMAINDER, 0, COUNT) == 0 ||
+                  on_host(PLANE_WEIGHTS, 0, COUNT) == COUNT);
+        cr_assert(on_host(PLANE_MOMENTS, 0, COUNT) == 0 ||
+                  on_host(PLANE_REMAINDER, 0, COUNT) == COUNT);
         cr_assert(on_host(PLANE_GRADIENT, 0, COUNT) == 0 ||
-                  on_host(PLANE_STATE, 0, COUNT) == COUNT);
+                  on_host(PLANE_MOMENTS, 0, COUNT) == COUNT);
     }
     cr_assert_eq(on_host(PLANE_GRADIENT, 0, COUNT), COUNT);
 }
@@ -59,10 +62,10 @@ Test(plan, caches_summed_gradients_before_state) {
         make_with_host(budget);
         cr_assert(on_host(PLANE_GRADIENT, 0, COUNT) == 0 ||
                   on_host(PLANE_WEIGHTS, 0, COUNT) == COUNT);
-        cr_assert(on_host(PLANE_STATE, 0, COUNT) == 0 ||
+        cr_assert(on_host(PLANE_MOMENTS, 0, COUNT) == 0 ||
                   on_host(PLANE_GRADIENT, 0, COUNT) == COUNT);
     }
-    cr_assert_eq(on_host(PLANE_STATE, 0, COUNT), COUNT);
+    cr_assert_eq(on_host(PLANE_MOMENTS, 0, COUNT), COUNT);
 }
 
 Test(plan, caches_trained_weights_before_frozen_ones) {
@@ -116,12 +119,12 @@ static uint64_t planned_bytes(osp_tier tier) {
         state_layout layout = {settings.state, t->dtype};
         uint64_t sizes[] = {t->elements * dtype_bytes(t->dtype),
                             t->elements * (sums ? sizeof(float) : dtype_bytes(t->dtype)),
-                            state_bytes(layout, t->elements)};
+                            t->elements * remainder_bytes(layout),
+                            moments_bytes(settings.state, t->elements)};
         for (plane_kind kind = 0; kind < (t->frozen ? 1 : PLANE_KINDS); kind++)
             bytes += t->home[kind] == tier ? cost(tier, sizes[kind]) : 0;
-        uint64_t cached =
-            cached_state_elements(t->elements, made.lanes.chunk_grains, t->cached_chunks);
-        bytes += tier == OSP_TIER_HOST ? cost(tier, state_bytes(layout, cached)) : 0;
+        uint64_t cached = cached_elements(t->elements, made.lanes.chunk_grains, t->cached_chunks);
+        bytes += tier == OSP_TIER_HOST ? cost(tier, moments_bytes(settings.state, cached)) : 0;
     }
     return bytes;
 }
@@ -147,7 +150,10 @@ static bool is_sound(void) {
     uint64_t unit_bytes[8] = {0};
     for (const plan_tensor *t = tensors; t < tensors + COUNT; t++) {
         if (t->home[PLANE_WEIGHTS] > settings.weights.floor ||
-            size_max(t->home[PLANE_GRADIENT], t->home[PLANE_STATE]) > settings.optimizer.floor)
+            size_max(t->home[PLANE_GRADIENT], t->home[PLANE_MOMENTS]) > settings.optimizer.floor)
+            return false;
+        if ((t->home[PLANE_MOMENTS] == OSP_TIER_DEVICE) !=
+            (t->home[PLANE_REMAINDER] == OSP_TIER_DEVICE))
             return false;
         unit_bytes[0] = 0;
         if (!device_reaches(machine.device_is_host, t->home[PLANE_WEIGHTS]))
