@@ -12,6 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #define STRIPE_BYTES MIB
@@ -106,6 +107,22 @@ osp_status volume_reserve(volume *self, uint64_t size_bytes) {
             log_line(OSP_LOG_WARNING, "%s keeps unused space until the job ends: %s",
                      self->files[i].setting, strerror(errno));
     return status;
+}
+
+uint64_t volume_free_bytes(const volume *self) {
+    struct statvfs drives[VOLUME_MAX_FOLDERS];
+    for (size_t i = 0; i < self->count; i++)
+        if (fstatvfs(self->files[i].fd, &drives[i]) != 0)
+            return 0;
+    /* The files grow evenly, and some may share a file system. */
+    uint64_t least = UINT64_MAX;
+    for (size_t i = 0; i < self->count; i++) {
+        uint64_t sharers = 1;
+        for (size_t other = 0; other < self->count; other++)
+            sharers += other != i && drives[other].f_fsid == drives[i].f_fsid;
+        least = size_min(least, drives[i].f_bavail * drives[i].f_frsize / sharers);
+    }
+    return least * self->count;
 }
 
 file_place volume_locate(const volume *self, uint64_t offset) {

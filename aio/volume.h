@@ -16,6 +16,9 @@ void volume_close(volume *self);
 /* Allocates disk for bytes [0, size_bytes). On failure the volume keeps its size. */
 osp_status volume_reserve(volume *self, uint64_t size_bytes);
 
+/* How much more it could grow by now, or 0 if that is unknown. */
+uint64_t volume_free_bytes(const volume *self);
+
 file_place volume_locate(const volume *self, uint64_t offset);
 
 /* Whether all its files bypass the page cache. */

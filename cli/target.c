@@ -77,6 +77,7 @@ target_machine target_survey(const plan_question *asked, const swap_settings *se
     }
     if (!self.disk_bytes)
         self.disk_bytes = UINT64_MAX;
+    self.share.disk_available_bytes = self.disk_bytes / ranks_per_node;
     return self;
 }
 

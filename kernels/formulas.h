@@ -95,14 +95,18 @@ typedef struct {
     float deviation, direction; /* the corrected root of exp_avg_sq, and exp_avg over it */
 } adam_result;
 
+/* `g` has been scaled. */
+FORMULA void moments_formula(adam_factors f, float g, float *m, float *v) {
+    float mean = *m + (g - *m) * f.one_minus_beta1;
+    /* Left to decay, it would stick at the least denormal, where some processors are very slow. */
+    *m = fabsf(mean) < FLT_MIN ? 0.0F : mean;
+    *v = *v * f.beta2 + f.one_minus_beta2 * g * g;
+}
+
 FORMULA adam_result adam_formula(adam_factors f, float w, float g, float m, float v) {
     g *= f.gradient_scale;
     /* Not 0 * w: an infinite weight, as masks have, would turn into NaN. */
-    g = f.l2 != 0 ? g + f.l2 * w : g;
-    m = m + (g - m) * f.one_minus_beta1;
-    v = v * f.beta2 + f.one_minus_beta2 * g * g;
-    /* Left to decay, it would stick at the least denormal, where some processors are very slow. */
-    m = fabsf(m) < FLT_MIN ? 0.0F : m;
+    moments_formula(f, f.l2 != 0 ? g + f.l2 * w : g, &m, &v);
     float deviation = sqrtf(v) * f.root_correction, direction = m / (deviation + f.eps);
     adam_result next = {w * f.decay - f.step_size * direction, m, v, deviation, direction};
     return next;

@@ -8,6 +8,9 @@ typedef struct {
     const char *name;
     void (*adam)(const adam_task *task);
     void (*adam_apart)(const adam_apart_task *task);
+    /* Does to one grain's exact moments what `adam` would. The factors must have no L2 decay. */
+    void (*moments_replay)(osp_dtype gradient_dtype, const adam_factors *factors,
+                           const void *gradient, void *moments, size_t elements);
     void (*accumulate)(const accumulate_task *task);
     void (*combine)(const combine_task *task);
     uint64_t (*checksum)(const void *bytes, size_t size);

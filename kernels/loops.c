@@ -19,6 +19,27 @@ FORMULA void adam_grains(osp_dtype dtype, osp_dtype gradient_dtype, const adam_t
     }
 }
 
+FORMULA void replay_element(osp_dtype dtype, adam_factors factors, const void *gradient,
+                            exact_moments moments, size_t i) {
+    float m = moments.exp_avg[i], v = moments.exp_avg_sq[i];
+    moments_formula(factors, load_value(dtype, gradient, i) * factors.gradient_scale, &m, &v);
+    moments.exp_avg[i] = canonical(m);
+    moments.exp_avg_sq[i] = canonical(v);
+}
+
+FORMULA void replay_typed(osp_dtype dtype, adam_factors factors, const void *gradient,
+                          exact_moments moments, size_t elements) {
+#pragma omp simd
+    for (size_t i = 0; i < elements; i++)
+        replay_element(dtype, factors, gradient, moments, i);
+}
+
+static void moments_replay(osp_dtype dtype, const adam_factors *factors, const void *gradient,
+                           void *moments, size_t elements) {
+    WITH_DTYPE(dtype, replay_typed, *factors, gradient, moments_of_grain(moments, elements, 0),
+               elements);
+}
+
 /* A block's moments, between unpacking and packing. */
 typedef struct {
     _Alignas(64) float exp_avg[BLOCK_ELEMENTS];
@@ -256,6 +277,7 @@ const kernel_set KERNEL_SYMBOL = {
     .name = KERNEL_SET,
     .adam = adam,
     .adam_apart = adam_apart,
+    .moments_replay = moments_replay,
     .accumulate = accumulate,
     .combine = combine,
     .checksum = checksum,

@@ -105,8 +105,10 @@ static osp_status drop(osp_engine *engine, osp_tensor id) {
     TRY(engine_find(engine, id, &t));
     if (engine->parameters[id].leases > 0)
         return FAIL(OSP_ERROR_INPUT, "%s cannot be dropped while it is leased", t->role.name);
+    if (!engine->parameters[id].unit)
+        TRY(pager_drop(&engine->pager, t));
     engine->parameters[id].dropped = true;
-    return engine->parameters[id].unit ? OSP_OK : pager_drop(&engine->pager, t);
+    return OSP_OK;
 }
 
 osp_status osp_tensor_drop(osp_engine *engine, osp_tensor id) {

@@ -1,5 +1,5 @@
 /* Reads and edits of any part of a tensor, from the caller's host memory. */
-#include "swap/pager.h"
+#include "swap/lagging.h"
 #include "swap/section.h"
 
 #include <string.h>
@@ -127,7 +127,7 @@ static osp_status access_task(lane *self, void *context, uint64_t index) {
                       r->first <= part.first_grain * GRAIN_ELEMENTS &&
                       r->first + r->count >= size_min(end_grain * GRAIN_ELEMENTS, t->elements);
     plane_set read = overwrites ? 0 : a->planes, written = r->write ? a->planes : 0;
-    section run = section_of(self, t, part, a->planes);
+    section run = section_of(self, t, part, a->planes, missing_update(t));
     TRY(section_fetch(&run, read));
     for (uint64_t grain = 0; grain < part.grains; grain++) {
         TRY(section_verify(&run, read, grain));
@@ -165,6 +165,10 @@ osp_status pager_access(pager *self, tensor *t, const access_request *r) {
 
     bool weights = r->part == OSP_WEIGHTS || r->part == OSP_MASTER;
     bool writes_gradient = r->write && r->part == OSP_GRADIENT;
+    if (writes_gradient)
+        TRY(lagging_vacate(self, t));
+    else if (r->write && !weights)
+        TRY(lagging_end(self, t));
     if (r->write && r->part == OSP_MASTER)
         t->has_remainder = t->remainder.exists;
     if (r->write && weights)

@@ -1,7 +1,7 @@
 /* Gradients on their way into their planes, and their sums of squares. */
 #include "base/crew.h"
+#include "swap/lagging.h"
 #include "swap/ordering.h"
-#include "swap/pager.h"
 
 static uint64_t elements_in(const parcel *p) {
     return p->contents.bytes / dtype_bytes(p->owner->dtype);
@@ -54,6 +54,8 @@ static osp_status deliver_now(pager *self, const tensor *t, plane contents, bool
 
 /* A second backward pass that the config did not announce: from now on this sum is fp32. */
 static osp_status widen_gradient(pager *self, tensor *t) {
+    /* A lane's scratch has no room for a kept gradient beside a wide one. */
+    TRY(lagging_end(self, t));
     plane narrow = t->gradient;
     osp_status status = plane_create(&self->store, PLANE_GRADIENT, self->settings.optimizer.floor,
                                      t->elements, sizeof(float), &t->gradient);
@@ -177,10 +179,9 @@ static osp_status sum_in_place(pager *self, const tensor *t, const void *gradien
 osp_status gradient_add(pager *self, tensor *t, const void *gradient, void *stream) {
     device *dev = self->device;
     TRY(provide_training(self, t));
-    /* A prefetch that is under way does not touch the gradient, so it need not be waited for. */
-    TRY(t->update_due || t->work.is_update
-            ? pager_settle(self, t)
-            : outbox_retire_until(&self->outbox, &self->lanes, t->parcels_end));
+    TRY(update_finish(self, t));
+    TRY(lagging_vacate(self, t));
+    TRY(outbox_retire_until(&self->outbox, &self->lanes, t->parcels_end));
     if (t->has_gradient && t->gradient_dtype != OSP_FP32)
         TRY(widen_gradient(self, t));
     if (t->elements > 0) {

@@ -1,5 +1,6 @@
 #include "swap/pager.h"
 
+#include "swap/lagging.h"
 #include "swap/ordering.h"
 
 #include <stdlib.h>
@@ -69,6 +70,7 @@ osp_status pager_add(pager *self, osp_dtype dtype, uint64_t elements, tensor **a
 }
 
 osp_status pager_drop(pager *self, tensor *t) {
+    TRY(lagging_vacate(self, t));
     TRY(lanes_wait(&self->lanes, &t->work));
     TRY(outbox_retire_until(&self->outbox, &self->lanes, t->parcels_end));
     window_evict(&self->window, t);

@@ -106,6 +106,9 @@ osp_status update_begin(pager *self, tensor *t, job_priority priority);
 /* Takes back an update that has not begun, so that it is due again. */
 void update_withdraw(pager *self, tensor *t);
 
+/* Waits for the tensor's update, but not for a prefetch. It may be interrupted. */
+osp_status update_finish(pager *self, tensor *t);
+
 /* Finish all work on one tensor, or on all. They may be interrupted. */
 osp_status pager_settle(pager *self, tensor *t);
 osp_status pager_settle_all(pager *self);

@@ -1,6 +1,6 @@
 /* Carries the plan out, and finds homes for what it did not foresee. */
 #include "swap/host_memory.h"
-#include "swap/pager.h"
+#include "swap/lagging.h"
 
 #include <stdlib.h>
 
@@ -17,6 +17,10 @@ osp_status pager_survey(pager *self, plan_machine *machine) {
         .expects_blobs = self->blobs.expected,
         .cores = self->lanes.site.cores / (uint32_t)size_max(1, self->sharers.cores),
     };
+    const disk *swap = self->store.optimizer_disk;
+    if (swap)
+        machine->disk_available_bytes =
+            volume_free_bytes(swap->files) / size_max(1, self->sharers.memory) + swap->live_bytes;
     TRY(dev->ops->available(dev, &machine->device_available_bytes));
     machine->device_available_bytes /= size_max(1, self->sharers.device);
     machine->device_available_bytes += on_device + (dev->is_host ? on_host : 0);
@@ -71,6 +75,9 @@ static osp_status create_training_planes(pager *self, tensor *t, const plan_tens
     t->gradient_dtype = gradient_dtype_for(t->dtype, self->sums);
     TRY(plane_create(memory, PLANE_GRADIENT, homes->home[PLANE_GRADIENT], t->elements,
                      dtype_bytes(t->gradient_dtype), &t->gradient));
+    if (homes->has_spare)
+        TRY(plane_create(memory, PLANE_GRADIENT, OSP_TIER_DISK, t->elements,
+                         dtype_bytes(t->gradient_dtype), &t->spare.gradient));
     if (remainder_bytes(layout_of(t)) > 0)
         TRY(plane_create(memory, PLANE_REMAINDER, homes->home[PLANE_REMAINDER], t->elements,
                          remainder_bytes(layout_of(t)), &t->remainder));
@@ -83,6 +90,7 @@ void destroy_training_planes(pager *self, tensor *t) {
     plane_destroy(&self->store, &t->moments);
     plane_destroy(&self->store, &t->cached_moments);
     plane_destroy(&self->store, &t->remainder);
+    lagging_leave(self, t);
     plane_destroy(&self->store, &t->gradient);
 }
 
@@ -170,6 +178,9 @@ static osp_status carry_out(pager *self, const plan_tensor *homes, const plan *m
         if (!homes[i].frozen)
             TRY(create_training_planes(self, self->tensors[i], &homes[i]));
     }
+    for (size_t i = 0; i < self->count; i++)
+        if (homes[i].may_lag)
+            self->tensors[i]->partner = self->tensors[homes[i].partner];
     return create_buffers(self, made);
 }
 

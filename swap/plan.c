@@ -16,8 +16,8 @@ enum {
     LANES_WAITING_OTHERWISE = 6, /* on the GPU, or on a checkpoint's files */
     LEAST_OUTBOX_BYTES = GRAIN_ELEMENTS * sizeof(float),
     LEAST_BLOB_BYTES = 128 * KIB,
-    /* A checksum for each plane, a sum of squares, and its copy from the device. */
-    BOOKKEEPING_BYTES_PER_GRAIN = (PLANE_KINDS + 2) * 8,
+    /* A checksum for each plane and a spare, a sum of squares, and its copy from the device. */
+    BOOKKEEPING_BYTES_PER_GRAIN = (PLANE_KINDS + 3) * 8,
 };
 
 typedef struct {
@@ -104,7 +104,8 @@ uint64_t plan_cached_bytes(const plan *made, const plan_tensor *t) {
 
 uint64_t plan_disk_bytes(const plan *made, const plan_tensor *t, plane_kind kind, bool sums) {
     uint64_t cached = kind == PLANE_MOMENTS ? plan_cached_bytes(made, t) : 0;
-    return round_up(plan_plane_bytes(t, kind, sums) - cached, IO_ALIGNMENT);
+    uint64_t copies = kind == PLANE_GRADIENT && t->has_spare ? 2 : 1;
+    return copies * round_up(plan_plane_bytes(t, kind, sums) - cached, IO_ALIGNMENT);
 }
 
 static uint64_t homed_bytes(const planner *p, osp_tier tier) {
@@ -212,7 +213,8 @@ static uint64_t relieve_host(planner *p, uint64_t room) {
 }
 
 /* Planes are cached in order of traffic saved for each byte. With A micro-batches a step, trained
- * weights move 2A + 1 times, frozen weights and gradients 2A times, and state twice. */
+ * weights move 2A + 1 times, frozen weights and gradients 2A times, remainders twice, and
+ * moments twice unless they lag. */
 static void cache_weights(planner *p, osp_tier tier, uint64_t *room) {
     cache_planes(p, PLANE_WEIGHTS, is_trained, tier, room);
     cache_planes(p, PLANE_WEIGHTS, is_frozen, tier, room);
@@ -427,6 +429,7 @@ void plan_at_floors(const swap_settings *settings, plan_tensor *t) {
         t->home[kind] = kind == PLANE_WEIGHTS ? settings->weights.floor : settings->optimizer.floor;
     t->format = settings->state;
     t->cached_chunks = 0;
+    t->may_lag = t->has_spare = false;
 }
 
 osp_status plan_make(const swap_settings *settings, const plan_machine *machine, bool sums,
@@ -447,5 +450,5 @@ osp_status plan_make(const swap_settings *settings, const plan_machine *machine,
         &p, size_minus(machine->host_available_bytes, machine->device_is_host ? on_device : 0)));
     if (!pages_weights(&p))
         made->window_bytes = 0;
-    return OSP_OK;
+    return plan_lagging(made, machine, sums, tensors, count);
 }

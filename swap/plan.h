@@ -24,6 +24,9 @@ typedef struct {
     state_format format;
     osp_tier home[PLANE_KINDS];
     uint64_t cached_chunks; /* of moments on disk: how many chunks live in host memory instead */
+    /* See swap/lagging.h. A tensor that lags alone is its own partner. */
+    bool may_lag, has_spare;
+    size_t partner;
 } plan_tensor;
 
 typedef struct {
@@ -33,6 +36,7 @@ typedef struct {
     uint32_t cores;
     uint64_t reserved_device_bytes, reserved_host_bytes; /* of the budgets, for the pager's user */
     bool expects_blobs;                                  /* saved activations will be paged */
+    uint64_t disk_available_bytes;                       /* where the optimizer is offloaded to */
 } plan_machine;
 
 /* The workers. Each lane has scratch for one chunk, and at most `threads` compute at once. */
@@ -58,6 +62,10 @@ osp_status plan_make(const swap_settings *settings, const plan_machine *machine,
 /* Fills in one tensor's plan as if nothing could be cached. */
 void plan_at_floors(const swap_settings *settings, plan_tensor *t);
 
+/* The last part of plan_make: lets moments lag where that saves traffic and the disk has room. */
+osp_status plan_lagging(const plan *made, const plan_machine *machine, bool sums,
+                        plan_tensor *tensors, size_t count);
+
 /* The best lanes that take no more than half of `spare_bytes`, or else the smallest. */
 lane_shape plan_lanes(const swap_settings *settings, const plan_machine *machine,
                       uint64_t spare_bytes);
@@ -69,7 +77,7 @@ uint64_t plan_plane_bytes(const plan_tensor *t, plane_kind kind, bool sums);
 /* The part of moments on disk that lives in host memory instead. */
 uint64_t plan_cached_bytes(const plan *made, const plan_tensor *t);
 
-/* What one of a planned tensor's planes takes if its home is the disk. */
+/* What one of a planned tensor's planes takes if its home is the disk, with any spare. */
 uint64_t plan_disk_bytes(const plan *made, const plan_tensor *t, plane_kind kind, bool sums);
 
 /* What an allocation of `bytes` takes from its tier. */

@@ -29,7 +29,8 @@ static void hold_moments(section *self) {
               self->part.first_grain - absent_before * chunk_grains, NULL);
 }
 
-section section_of(lane *worker, const tensor *t, chunk part, plane_set wanted) {
+section section_of(lane *worker, const tensor *t, chunk part, plane_set wanted,
+                   const kept_update *missing) {
     section self = {.worker = worker, .owner = t, .part = part};
     if (wanted & THE_WEIGHTS)
         section_hold(&self, &t->weights, NULL);
@@ -39,6 +40,11 @@ section section_of(lane *worker, const tensor *t, chunk part, plane_set wanted) 
         section_hold(&self, &t->remainder, NULL);
     if (wanted & THE_MOMENTS)
         hold_moments(&self);
+    if (missing && section_is_on_disk(&self, PLANE_MOMENTS)) {
+        self.missing = missing;
+        self.kept_gradient =
+            operand_of(worker, &missing->gradient, part.first_grain, part.grains, NULL);
+    }
     return self;
 }
 
@@ -50,8 +56,18 @@ osp_status section_fetch(const section *self, plane_set planes) {
     for (plane_kind kind = 0; kind < PLANE_KINDS; kind++)
         if (includes(self->held & planes, kind))
             operand_fetch(self->worker, &self->runs[kind]);
+    if (self->missing && planes & THE_MOMENTS)
+        operand_fetch(self->worker, &self->kept_gradient);
     TRY(lane_finish_transfers(self->worker));
     lane_claim_core(self->worker);
+    return OSP_OK;
+}
+
+static osp_status replay(const section *self, uint64_t grain) {
+    TRY(operand_verify(self->worker, &self->kept_gradient, grain));
+    self->worker->all->kernels->moments_replay(
+        self->owner->dtype, &self->missing->factors, operand_grain(&self->kept_gradient, grain),
+        section_grain(self, PLANE_MOMENTS, grain), section_grain_length(self, grain));
     return OSP_OK;
 }
 
@@ -59,7 +75,7 @@ osp_status section_verify(const section *self, plane_set planes, uint64_t grain)
     for (plane_kind kind = 0; kind < PLANE_KINDS; kind++)
         if (includes(self->held & planes, kind))
             TRY(operand_verify(self->worker, &self->runs[kind], grain));
-    return OSP_OK;
+    return self->missing && planes & THE_MOMENTS ? replay(self, grain) : OSP_OK;
 }
 
 void section_seal(const section *self, plane_set planes, uint64_t grain) {

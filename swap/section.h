@@ -21,10 +21,13 @@ typedef struct {
     chunk part;
     plane_set held; /* other planes are ignored */
     operand runs[PLANE_KINDS];
+    const kept_update *missing; /* from these moments; usually NULL */
+    operand kept_gradient;
 } section;
 
-/* Of those wanted planes that the tensor has. */
-section section_of(lane *worker, const tensor *t, chunk part, plane_set wanted);
+/* Of those wanted planes that the tensor has. Moments on disk lack `missing`, unless it is NULL. */
+section section_of(lane *worker, const tensor *t, chunk part, plane_set wanted,
+                   const kept_update *missing);
 
 /* Adds a plane, as operand_of would. */
 void section_hold(section *self, const plane *source, char *buffer);
@@ -36,9 +39,14 @@ static inline size_t section_grain_length(const section *self, uint64_t grain) {
     return grain_length(self->owner->elements, self->part.first_grain + grain);
 }
 
+static inline bool section_is_on_disk(const section *self, plane_kind kind) {
+    return self->runs[kind].plane && self->runs[kind].plane->tier == OSP_TIER_DISK;
+}
+
 /* Returns once they have arrived, with a core. */
 osp_status section_fetch(const section *self, plane_set planes);
 
+/* Also brings the grain's moments up to date. */
 osp_status section_verify(const section *self, plane_set planes, uint64_t grain);
 void section_seal(const section *self, plane_set planes, uint64_t grain);
 

@@ -7,6 +7,12 @@
 
 typedef struct tensor tensor;
 
+/* What it takes to do an update of the moments again. */
+typedef struct {
+    plane gradient;
+    adam_factors factors;
+} kept_update;
+
 struct tensor {
     osp_tensor id;
     osp_dtype dtype;
@@ -41,6 +47,12 @@ struct tensor {
     bool update_due; /* decided by a step, and not yet given to the lanes */
     bool update_reads_home;
     adam_factors factors;
+
+    /* See swap/lagging.h. */
+    tensor *partner;      /* itself if it lags alone, and NULL if it never does */
+    kept_update spare;    /* exists in the partner that lagged last */
+    bool moments_lag;     /* `spare` holds the latest update */
+    kept_update replayed; /* by the latest update, if it exists; the plane is only borrowed */
 };
 
 static inline bool has_state(const tensor *t) {

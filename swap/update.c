@@ -35,9 +35,12 @@ static osp_status update_task(lane *self, void *context, uint64_t index) {
     /* Where the host reaches the window, weights are read, updated and written from there. */
     char *in_window = plane_in_place(self, &t->replica, part.first_grain);
     plane_set read = t->update_reads_home || !in_window ? EVERY_PLANE : EVERY_PLANE & ~THE_WEIGHTS;
-    plane_set written = THE_MASTERS | THE_MOMENTS;
-    section run = section_of(self, t, part, EVERY_PLANE & ~THE_WEIGHTS);
+    section run = section_of(self, t, part, THE_REMAINDER | THE_MOMENTS,
+                             t->replayed.gradient.exists ? &t->replayed : NULL);
     section_hold(&run, &t->weights, in_window);
+    section_hold(&run, t->moments_lag ? &t->spare.gradient : &t->gradient, NULL);
+    bool lags = t->moments_lag && section_is_on_disk(&run, PLANE_MOMENTS);
+    plane_set written = lags ? THE_MASTERS : THE_MASTERS | THE_MOMENTS;
     TRY(section_fetch(&run, read));
 
     /* Grain by grain, so that each is checked, updated and sealed while it is in cache. */
@@ -58,6 +61,8 @@ static osp_status update_task(lane *self, void *context, uint64_t index) {
 void update_decide(tensor *t, const osp_adam *adam, double gradient_scale) {
     assert(t->has_gradient && !t->update_due && !t->work.busy);
     t->factors = adam_factors_for(adam, ++t->updates, gradient_scale);
+    t->replayed = t->moments_lag ? t->spare : (kept_update){0};
+    t->moments_lag = false;
     t->has_gradient = false;
     t->has_remainder = t->remainder.exists;
     t->update_due = t->elements > 0;
@@ -87,9 +92,14 @@ osp_status update_offer(pager *self, tensor *t) {
     return update_begin(self, t, JOB_BACKGROUND);
 }
 
-osp_status pager_settle(pager *self, tensor *t) {
+osp_status update_finish(pager *self, tensor *t) {
     if (t->update_due)
         TRY(update_begin(self, t, JOB_URGENT));
+    return t->work.is_update ? lanes_wait_interruptibly(&self->lanes, &t->work) : OSP_OK;
+}
+
+osp_status pager_settle(pager *self, tensor *t) {
+    TRY(update_finish(self, t));
     TRY(lanes_wait_interruptibly(&self->lanes, &t->work));
     return outbox_retire_until(&self->outbox, &self->lanes, t->parcels_end);
 }

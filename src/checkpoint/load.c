@@ -177,8 +177,10 @@ static osp_status take_counters(loader *self) {
         tensor *t = shard_of(self->run, &self->run->own.tensors[i]);
         window_evict(&engine->pager.window, t);
         t->has_remainder = t->remainder.exists;
-        if (resumes)
-            t->updates = engine->parameters[t->id].gathered_updates = self->sources[i]->updates;
+        if (!resumes)
+            continue;
+        t->updates = engine->parameters[t->id].gathered_updates = self->sources[i]->updates;
+        t->moments_lag = false;
     }
     for (osp_tensor id = 0; id < engine->pager.count; id++)
         if (engine->pager.tensors[id] && !engine->parameters[id].dropped)

@@ -4,6 +4,7 @@
 #include "src/checkpoint/attempt.h"
 #include "src/checkpoint/manifest.h"
 #include "src/engine.h"
+#include "swap/lagging.h"
 #include "swap/section.h"
 
 typedef struct {
@@ -30,5 +31,6 @@ static inline tensor *shard_of(const session *self, const saved_tensor *t) {
 /* A part of a sweep, as the engine holds it. */
 static inline section stored_part_of(lane *worker, const tensor *t, uint64_t first, uint64_t count,
                                      plane_set planes) {
-    return section_of(worker, t, (chunk){first / GRAIN_ELEMENTS, grain_count(count)}, planes);
+    return section_of(worker, t, (chunk){first / GRAIN_ELEMENTS, grain_count(count)}, planes,
+                      missing_update(t));
 }

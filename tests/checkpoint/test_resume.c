@@ -61,14 +61,14 @@ Test(resume, keeps_the_loss_scaler_in_step) {
     expect_unbroken(job, job);
 }
 
-Test(resume, weights_only_leaves_the_moments_and_step_counts) {
+static void expect_only_weights_to_load(setup given) {
     caller self;
-    caller_start(&self, &(setup){0});
+    caller_start(&self, &given);
     EXPECT_OK(caller_train(&self, 1));
     float saved_master, moment, found;
     EXPECT_OK(osp_read(self.engine, TRAINED, OSP_MASTER, 7, 1, &saved_master));
     EXPECT_OK(save(&self));
-    EXPECT_OK(caller_train(&self, 1));
+    EXPECT_OK(caller_train(&self, 2)); /* after which moments on disk lag */
     EXPECT_OK(osp_read(self.engine, TRAINED, OSP_EXP_AVG, 7, 1, &moment));
     EXPECT_OK(osp_load(self.engine, folder().text, "tag",
                        &(osp_checkpoint_options){.weights_only = true}));
@@ -76,8 +76,13 @@ Test(resume, weights_only_leaves_the_moments_and_step_counts) {
     cr_assert_eq(found, saved_master);
     EXPECT_OK(osp_read(self.engine, TRAINED, OSP_EXP_AVG, 7, 1, &found));
     cr_assert_eq(found, moment);
-    cr_assert_eq(caller_stats(&self).applied_steps, 2);
+    cr_assert_eq(caller_stats(&self).applied_steps, 3);
     caller_close(&self);
+}
+
+Test(resume, weights_only_leaves_the_moments_and_step_counts) {
+    expect_only_weights_to_load((setup){0});
+    expect_only_weights_to_load(paged_out((setup){0}));
 }
 
 static osp_status train_and_save(caller *self, int rank) {

@@ -42,6 +42,9 @@ static void train(state_layout layout, osp_dtype gradient_dtype) {
         fill(gradient_dtype, gradient, COUNT);
         set->adam(&(adam_task){layout.dtype, gradient_dtype, weights, gradient, rest, state, COUNT,
                                adam_factors_for(&adam, step, 0.3), layout.format});
+        adam_factors again = adam_factors_for(&adam, step, 0.7);
+        if (layout.format == STATE_EXACT && adam.decoupled_decay)
+            set->moments_replay(gradient_dtype, &again, gradient, state, GRAIN_ELEMENTS);
         absorb(weights, COUNT * dtype_bytes(layout.dtype));
         absorb(state, sizeof state);
     }

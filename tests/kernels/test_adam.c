@@ -180,6 +180,23 @@ TEST_VECTOR_SETS(adam, bits_equal_scalar) {
     }
 }
 
+TEST_EACH_SET(adam, a_replay_gives_the_moments_of_the_update) {
+    EACH(dtype_pair, pair, PAIRS) {
+        for (int wild = 0; wild < 2; wild++) {
+            filler *fill = wild ? fill_wild : fill_normal;
+            adam_task got = train(set, *pair, 3001, fill);
+            adam_task wanted = train(set, *pair, 3001, fill);
+            run(kernels_find("scalar"), &wanted, &ADAMW, STEPS + 1);
+            cr_assert_arr_neq(got.moments, wanted.moments, moments_size(&got));
+            set->moments_replay(got.gradient_dtype, &wanted.factors, got.gradient, got.moments,
+                                got.elements);
+            cr_assert_arr_eq(got.moments, wanted.moments, moments_size(&got));
+            task_free(&got);
+            task_free(&wanted);
+        }
+    }
+}
+
 Test(adam, bias_correction_holds_late_in_a_run) {
     for (uint64_t update = 1; update < UINT64_C(1) << 40; update = update * 3 + 1) {
         adam_factors factors = adam_factors_for(&ADAMW, update, 1);

@@ -175,7 +175,7 @@ def test_adam_from_ram(dtype: str, read: int, written: int) -> None:
 def test_adam_from_disk(folder: Path) -> None:
     disk = bench("adam", folder, *SPILLING)["disk"]
     assert 12 < disk["read_bytes"] / PARAMETERS < 15
-    assert 10 < disk["written_bytes"] / PARAMETERS < 13
+    assert 6 < disk["written_bytes"] / PARAMETERS < 9  # half of the moments lag
     assert disk["limit_bytes_per_second"] > 0
 
 
@@ -190,8 +190,8 @@ def test_step_from_disk(folder: Path) -> None:
     assert report["device"]["peak_bytes"] <= 16 * MIB
     assert report["run"]["peak_rss_bytes"] < report["disk"]["state_bytes"]
     # At this size, padding and the transfers in flight at either end of the timing both show.
-    assert 24 < report["step"]["engine_disk_bytes_per_parameter"] < 33
-    assert (report["step"]["disk_bytes_per_parameter"] or 0) < 33
+    assert 21 < report["step"]["engine_disk_bytes_per_parameter"] < 30
+    assert (report["step"]["disk_bytes_per_parameter"] or 0) < 30
     assert report["step"]["limit_seconds"] > 0
 
 

@@ -50,16 +50,39 @@ static double bytes_per_parameter_and_step(setup given) {
            PARAMETERS / MEASURED_STEPS;
 }
 
-Test(traffic, with_nothing_cached_a_step_moves_30_bytes_a_parameter) {
+/* The window saves some reading of weights where a pass turns round. */
+Test(traffic, with_nothing_cached_a_step_moves_27_bytes_a_parameter) {
     double bytes = bytes_per_parameter_and_step(barely_cached());
-    cr_assert(bytes >= 28 && bytes <= 30.5, "%g", bytes);
+    cr_assert(bytes >= 25 && bytes <= 27, "%g", bytes);
 }
 
-Test(traffic, with_room_for_the_weights_a_step_moves_24_bytes_a_parameter) {
+/* Beside the largest lanes that fit in half of the budget, which take 9/16 of a cache this small.
+ */
+static setup with_room_for(uint64_t bytes_a_parameter) {
     setup given = layered();
-    given.host_bytes = 2 * PARAMETERS + 5 * MIB / 2; /* the lanes take 2.25 MiB */
-    double bytes = bytes_per_parameter_and_step(given);
-    cr_assert(bytes >= 23 && bytes <= 24.5, "%g", bytes);
+    given.host_bytes = bytes_a_parameter * PARAMETERS * 25 / 16 + 64 * KIB;
+    return given;
+}
+
+Test(traffic, with_room_for_the_weights_a_step_moves_21_bytes_a_parameter) {
+    cr_assert_eq(bytes_per_parameter_and_step(with_room_for(2)), 21);
+}
+
+Test(traffic, with_room_for_the_masters_a_step_moves_17_bytes_a_parameter) {
+    cr_assert_eq(bytes_per_parameter_and_step(with_room_for(4)), 17);
+}
+
+Test(traffic, every_step_writes_half_of_the_moments) {
+    setup given = with_room_for(2);
+    caller_start(&loop, &given);
+    for (int step = 0; step < 4; step++) {
+        uint64_t before = caller_stats(&loop).disk_written_bytes;
+        EXPECT_OK(caller_train(&loop, 1));
+        EXPECT_OK(osp_wait(loop.engine));
+        /* Gradients 2, remainders 2 and moments 4. */
+        cr_assert_eq(caller_stats(&loop).disk_written_bytes - before, 8 * PARAMETERS);
+    }
+    caller_close(&loop);
 }
 
 Test(traffic, start_up_writes_only_weights) {
@@ -92,9 +115,9 @@ Test(traffic, offloaded_bytes_reach_the_disk) {
     EXPECT_OK(caller_train(&loop, 2));
     EXPECT_OK(osp_wait(loop.engine));
     osp_statistics stats = caller_stats(&loop);
-    cr_assert_eq(stats.tiers[OSP_TIER_DISK].held_bytes, 14 * PARAMETERS);
-    cr_assert_geq(stats.disk_read_bytes, 14 * PARAMETERS);
-    cr_assert_geq(stats.disk_written_bytes, 2 * 14 * PARAMETERS);
+    cr_assert_eq(stats.tiers[OSP_TIER_DISK].held_bytes, 15 * PARAMETERS);
+    cr_assert_geq(stats.disk_read_bytes, 10 * PARAMETERS);
+    cr_assert_geq(stats.disk_written_bytes, 2 * 10 * PARAMETERS);
     cr_assert_geq(kernel_count("read_bytes:"), stats.disk_read_bytes);
     cr_assert_geq(kernel_count("write_bytes:"), stats.disk_written_bytes);
     caller_close(&loop);

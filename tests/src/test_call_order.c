@@ -79,7 +79,7 @@ static void hold_several(script *self, osp_tensor id) {
     end_hold(self, slot);
     hold wanted = {.ids = {id}, .count = 1, .tag = ++self->loop.tags};
     wanted.stream = draw(self, STREAMS);
-    wanted.unit = draw(self, 2) ? SMALL_MODEL.tensors[id].role.unit : 0;
+    wanted.unit = draw(self, 2) ? self->loop.given.net.tensors[id].role.unit : 0;
     for (uint64_t more = draw(self, MOST_HELD); more > 0; more--)
         wanted.ids[wanted.count++] = draw_tensor(self);
     if (begin_hold(self, &wanted)) {
@@ -112,7 +112,7 @@ static void add_gradient(script *self, osp_tensor id) {
 }
 
 static void read_or_write(script *self, osp_tensor id, bool write) {
-    uint64_t elements = SMALL_MODEL.tensors[id].elements;
+    uint64_t elements = self->loop.given.net.tensors[id].elements;
     osp_part part = draw(self, OSP_GRADIENT + 1);
     if (id == OPAQUE || (write && !is_trainable(self, id)))
         part = OSP_WEIGHTS;
@@ -179,4 +179,31 @@ Test(call_order, any_order_gives_the_same_bits_on_the_host) {
 
 Test(call_order, any_order_gives_the_same_bits_on_the_test_device) {
     try_scripts(true);
+}
+
+/* Tensors of one size pass a gradient plane between them. Group 1 has L2 decay, so never lags. */
+static const tensor_spec PAIRS[SMALL_COUNT] = {
+    [TRAINED] = {OSP_BF16, 2 * GRAIN_ELEMENTS + 301, {.unit = 1}},
+    {OSP_FP16, 2 * GRAIN_ELEMENTS + 301, {.unit = 1}},
+    {OSP_BF16, GRAIN_ELEMENTS + 1, {.unit = 2}},
+    [FROZEN] = {OSP_BF16, 5000, {.unit = 2, .frozen = true}},
+    [OPAQUE] = {OSP_BYTES, 20001, {.frozen = true}},
+    {OSP_BF16, GRAIN_ELEMENTS + 1, {.unit = 3}},
+    {OSP_BF16, GRAIN_ELEMENTS + 1, {.unit = 3}},
+    {OSP_BF16, GRAIN_ELEMENTS + 256, {.group = 1}},
+    {OSP_BF16, GRAIN_ELEMENTS + 256, {.unit = 4}},
+};
+
+Test(call_order, any_order_gives_the_same_bits_while_moments_lag) {
+    for (uint64_t seed = 0; seed < SEEDS(100); seed++) {
+        setup in_memory = {{PAIRS, SMALL_COUNT}, .host_bytes = 2 * MIB};
+        setup placed = in_memory;
+        placed.on_test_device = seed & 1;
+        placed.weights = seed & 2 ? OSP_TIER_DISK : OSP_TIER_HOST;
+        placed.optimizer = OSP_TIER_DISK;
+        placed = with_slack(placed, 0, seed % 7 * 250 * KIB);
+        bool surprises = seed % 3 == 0;
+        cr_assert_eq(digest_of_script(&placed, seed, surprises),
+                     digest_of_script(&in_memory, seed, surprises), "seed %" PRIu64, seed);
+    }
 }

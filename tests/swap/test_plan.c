@@ -19,7 +19,8 @@ static plan made;
 static bool sums;
 
 static void describe_job(void) {
-    machine = (plan_machine){1024 * GIB, 1024 * GIB, 4 * KIB, 4 * KIB, true, 2, 0, 0, false};
+    machine =
+        (plan_machine){1024 * GIB, 1024 * GIB, 4 * KIB, 4 * KIB, true, 2, 0, 0, false, 1024 * GIB};
     settings = (swap_settings){.weights.floor = OSP_TIER_DISK, .optimizer.floor = OSP_TIER_DISK};
     for (size_t i = 0; i < COUNT; i++)
         tensors[i] = (plan_tensor){.elements = ELEMENTS, .dtype = OSP_BF16};
@@ -95,6 +96,43 @@ Test(plan, gives_every_tensor_the_same_share_of_cached_state) {
     cr_assert_gt(tensors[0].cached_chunks, 1);
     for (size_t i = 0; i < COUNT; i++)
         cr_assert_leq(labs((long)tensors[i].cached_chunks - (long)tensors[0].cached_chunks), 1);
+}
+
+static size_t spares(void) {
+    size_t count = 0;
+    for (size_t i = 0; i < COUNT; i++)
+        count += tensors[i].has_spare;
+    return count;
+}
+
+Test(plan, tensors_of_one_size_share_a_spare) {
+    tensors[5].elements++;
+    make_with_host(GIB);
+    cr_assert_eq(spares(), COUNT / 2 + 1);
+    cr_assert_eq(tensors[5].partner, 5);
+    for (size_t i = 0; i < COUNT; i++) {
+        const plan_tensor *other = &tensors[tensors[i].partner];
+        cr_assert(tensors[i].may_lag && other->partner == i);
+        cr_assert_eq(other->elements, tensors[i].elements);
+    }
+}
+
+Test(plan, spares_take_a_quarter_at_most_of_what_the_disk_has_left) {
+    machine.disk_available_bytes = 7 * WEIGHT_BYTES;
+    make_with_host(MIB * 100);
+    cr_assert_eq(spares(), 0);
+    machine.disk_available_bytes = 8 * WEIGHT_BYTES;
+    make_with_host(MIB * 100);
+    cr_assert_eq(spares(), COUNT / 4);
+}
+
+Test(plan, summed_gradients_and_compact_state_get_no_spares) {
+    for (int i = 0; i < 2; i++) {
+        sums = i;
+        settings.state = i ? STATE_EXACT : STATE_INT8;
+        make_with_host(GIB);
+        cr_assert_eq(spares(), 0);
+    }
 }
 
 Test(plan, a_job_larger_than_the_machine_is_refused) {
