@@ -1,17 +1,15 @@
 """The table's rows: what each compares, and its target."""
 
 import math
-import os
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from .jobs import Step, Update, llama
+from .limits import Limits, limits_of
 from .runner import Figures, Runner
 
 FULL_PARAMETERS = 1.26e9
-STATE_BYTES = {"exact": 10, "int8": 3.25}
 
 
 @dataclass
@@ -24,6 +22,7 @@ class Line:
     peer: Figures
     peer_name: str = "DeepSpeed"
     limit_seconds: float = 0
+    in_turn_seconds: float = 0
     # The rest of the target, in words, and whether each part holds.
     conditions: dict[str, bool] = field(default_factory=dict)
 
@@ -44,24 +43,10 @@ def scaled(runner: Runner, parameters: float) -> float:
     return parameters * runner.parameters / FULL_PARAMETERS
 
 
-def least_traffic(job: Step, parameters: float, cache_bytes: float) -> float:
-    """Disk bytes a step, if all of host_memory caches the planes that move most."""
-    passes = 2 * job.accumulate
-    gradient_bytes = 4 if job.accumulate > 1 else 2
-    planes = [(2, passes + 1), (gradient_bytes, passes), (STATE_BYTES[job.state], 2)]
-    traffic = 0.0
-    for width, moves in [(2, passes)] if job.lora else planes:
-        cached = min(cache_bytes, width * parameters)
-        cache_bytes -= cached
-        traffic += moves * (width * parameters - cached)
-    return traffic
-
-
-def compute_seconds(runner: Runner, job: Step, passes: Figures) -> float:
-    """Plain PyTorch's passes and Overspill's update, with every core busy."""
+def limits(runner: Runner, job: Step, own: Figures, passes: Figures) -> Limits:
     kernel = runner.kernel(job.state)
-    update = 0 if job.lora else kernel["seconds"] * passes["parameters"] / kernel["parameters"]
-    return job.accumulate * passes["cpu_seconds"] / len(os.sched_getaffinity(0)) + update
+    update_seconds = kernel["seconds"] * passes["parameters"] / kernel["parameters"]
+    return limits_of(job, own, passes, 0 if job.lora else update_seconds)
 
 
 def time_deepspeed(runner: Runner, job: Step) -> Figures:
@@ -76,11 +61,8 @@ def against_deepspeed(
     on_disk = job.offload == "nvme"
     own = runner.time_within(job, ram_bytes) if on_disk else runner.time(job)
     passes = runner.time(Step("passes", job.width, job.layers, lora=job.lora))
-    line = Line(case, target, own, peer, limit_seconds=compute_seconds(runner, job, passes))
+    line = Line(case, target, own, peer, "DeepSpeed", *limits(runner, job, own, passes))
     line.conditions["RAM"] = own["ram_bytes"] <= ram_bytes
-    if on_disk:
-        traffic = least_traffic(job, own["parameters"], own["host_bytes"])
-        line.limit_seconds = max(line.limit_seconds, traffic / own["disk_rate"])
     return line
 
 
@@ -133,11 +115,10 @@ def start_up(runner: Runner) -> list[Line]:
 
 
 def against_limit(runner: Runner, case: str, job: Step, passes: Figures) -> Line:
-    own = runner.time_beside_fio(job)
-    traffic = least_traffic(job, own["parameters"], job.host_bytes)
-    limit = max(traffic / own["disk_rate"], compute_seconds(runner, job, passes))
+    own = runner.time_beside_fio(job) | {"host_bytes": job.host_bytes}
+    least = limits(runner, job, own, passes)
     case = f"{case} ({job.tokens} tokens)"
-    return Line(case, 1 / 1.1, own, {"seconds": limit}, "limit", limit)
+    return Line(case, 1 / 1.1, own, {"seconds": least.overlapped}, "limit", *least)
 
 
 def overlap(runner: Runner) -> list[Line]:
@@ -147,11 +128,6 @@ def overlap(runner: Runner) -> list[Line]:
     passes = runner.time(job._replace(engine="passes", wanted_seconds=round(io_seconds, 2)))
     job = job._replace(tokens=int(passes["tokens"]), host_bytes=int(short["host_bytes"]))
     even = against_limit(runner, "compute as long as I/O", job, passes)
-
-    # The backward pass needs the update to have ended, and moves only its 16-bit gradients.
-    update_bytes = even.own["disk_bytes"] - 2 * even.own["parameters"]
-    in_turn = update_bytes / even.own["disk_rate"] + passes["backward_seconds"]
-    print(f"  the update's I/O and then the backward pass take {in_turn:.3g} s", file=sys.stderr)
 
     job = job._replace(tokens=3 * job.tokens, steps=2)
     passes = runner.time(job._replace(engine="passes", host_bytes=0))

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from compare import report, rows
+from compare import limits, report, rows
 from compare.jobs import llama
 from compare.time_steps import build_llama
 
@@ -24,16 +24,24 @@ def test_a_deeper_model_has_ten_times_the_layers():
 @pytest.mark.parametrize(
     ("changes", "cached", "moved"),
     [
-        ({}, 0, 30),
-        ({}, 2, 24),
-        ({}, 5, 18),
+        ({}, 0, 27),
+        ({}, 2, 21),
+        ({}, 5, 15.375),
         ({"accumulate": 8}, 0, 118),
         ({"state": "int8"}, 4, 6.5),
         ({"lora": True}, 1, 2),
     ],
 )
 def test_least_traffic_a_parameter(changes, cached, moved):
-    assert rows.least_traffic(llama(1e9)._replace(**changes), 1, cached) == moved
+    assert sum(limits.least_traffic(llama(1e9)._replace(**changes), 1, cached)) == moved
+
+
+def test_the_backward_pass_cannot_hide_behind_the_update(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: {0, 1})
+    own = {"parameters": 1e9, "host_bytes": 4e9, "disk_rate": 5e9}
+    passes = {"seconds": 2, "backward_seconds": 1.5, "cpu_seconds": 4}
+    # The update moves 15 GB and the backward pass 2.
+    assert limits.limits_of(llama(1e9), own, passes, 1) == pytest.approx((3.4, 3 + 1.5))
 
 
 def test_a_fast_row_that_takes_too_much_memory_is_missed():
