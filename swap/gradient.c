@@ -11,6 +11,21 @@ static bool is_stored_as_it_comes(const parcel *p) {
     return !p->add && p->owner->gradient_dtype == p->owner->dtype;
 }
 
+/* Sums, squares and seals one of a tensor's grains. `sum` may be `source`, if nothing is added. */
+static void sum_grain(const lanes *all, const tensor *t, uint64_t grain, bool add,
+                      const char *source, char *sum, double *squares) {
+    all->kernels->accumulate(&(accumulate_task){
+        .source_dtype = t->dtype,
+        .sum_dtype = t->gradient_dtype,
+        .add = add,
+        .source = source,
+        .sum = sum == source ? NULL : sum,
+        .squares = &squares[grain],
+        .elements = grain_length(t->elements, grain),
+    });
+    plane_seal(all, &t->gradient, grain, sum);
+}
+
 static osp_status deliver_task(lane *self, void *context, uint64_t index) {
     const parcel *p = context;
     const tensor *t = p->owner;
@@ -30,16 +45,8 @@ static osp_status deliver_task(lane *self, void *context, uint64_t index) {
         TRY(operand_verify(self, &source, grain));
         if (p->add)
             TRY(operand_verify(self, &sum, grain));
-        self->all->kernels->accumulate(&(accumulate_task){
-            .source_dtype = t->dtype,
-            .sum_dtype = t->gradient_dtype,
-            .add = p->add,
-            .source = operand_grain(&source, grain),
-            .sum = sum.memory == source.memory ? NULL : operand_grain(&sum, grain),
-            .squares = &p->squares[first + grain],
-            .elements = grain_length(t->elements, first + grain),
-        });
-        operand_seal(self, &sum, grain);
+        sum_grain(self->all, t, first + grain, p->add, operand_grain(&source, grain),
+                  operand_grain(&sum, grain), p->squares);
     }
     operand_flush(self, &sum);
     return lane_finish_transfers(self);
@@ -82,18 +89,9 @@ typedef struct {
 
 static void take_grain(const intake *in, uint64_t grain) {
     const tensor *t = in->owner;
-    const lanes *all = &in->tiers->lanes;
-    char *sum = in->sum + grain * t->gradient.grain_bytes;
-    all->kernels->accumulate(&(accumulate_task){
-        .source_dtype = t->dtype,
-        .sum_dtype = t->gradient_dtype,
-        .add = t->has_gradient,
-        .source = in->source + grain * GRAIN_ELEMENTS * dtype_bytes(t->dtype),
-        .sum = sum,
-        .squares = &in->tiers->squares[t->first_square + in->first_grain + grain],
-        .elements = grain_length(in->elements, grain),
-    });
-    plane_seal(all, &t->gradient, in->first_grain + grain, sum);
+    sum_grain(&in->tiers->lanes, t, in->first_grain + grain, t->has_gradient,
+              in->source + grain * GRAIN_ELEMENTS * dtype_bytes(t->dtype),
+              in->sum + grain * t->gradient.grain_bytes, in->tiers->squares + t->first_square);
 }
 
 static void take_grains(void *context) {
@@ -106,7 +104,7 @@ static void take_grains(void *context) {
             take_grain(in, grain);
 }
 
-/* Sums, squares and seals in one pass. The caller would only wait for the lanes, so it works. */
+/* The caller would only wait for the lanes, so it works. */
 static void take_in(const pager *self, const tensor *t, const char *source, char *sum,
                     uint64_t first_grain, uint64_t elements) {
     intake in = {self, t, source, sum, first_grain, elements, 0};
