@@ -22,11 +22,6 @@ def _new_state(parameter: Tensor) -> dict[str, Any]:
     return {"step": 0, **moments}
 
 
-def _fits(moment: Tensor, elements: int) -> bool:
-    plain = moment.dtype is torch.float32 and moment.is_cpu and moment.is_contiguous()
-    return plain and moment.numel() == elements
-
-
 def _refusal(parameter: Tensor, gradient: Tensor) -> UnsupportedError:
     return UnsupportedError(
         "on its own, this optimizer updates dense fp32, bf16 and fp16 tensors in host memory, not "
@@ -78,36 +73,40 @@ class DeepSpeedCPUAdam(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        tasks, updated, states, scattered, gradients = [], [], [], [], []
+        tasks, updated, states, scattered, copies = [], [], [], [], []
+        all_states, fp32 = self.state, torch.float32
+        # With small tensors this loop takes longer than the update, so it calls no helpers.
         for number, group in enumerate(self.param_groups):
             for parameter in group["params"]:
                 gradient = parameter.grad
                 if gradient is None:
                     continue
-                dtype, elements = parameter.dtype, parameter.numel()
+                dtype, elements, weights = parameter.dtype, parameter.numel(), parameter
                 code = DTYPE_CODES.get(dtype)
                 suits = gradient.dtype is dtype and gradient.is_cpu and not gradient.is_sparse
                 if code is None or not (suits and parameter.is_cpu):
                     raise _refusal(parameter, gradient)
-                state = self.state[parameter]
+                state = all_states[parameter]
                 if not state:
                     state.update(_new_state(parameter))
                 first, second = state["exp_avg"], state["exp_avg_sq"]
                 # The kernel trusts these sizes, and `.data =` can change a parameter's.
                 if not (
-                    _fits(first, elements)
-                    and _fits(second, elements)
-                    and gradient.numel() == elements
+                    first.numel() == second.numel() == gradient.numel() == elements
+                    and first.dtype is second.dtype is fp32
+                    and first.is_cpu
+                    and second.is_cpu
+                    and first.is_contiguous()
+                    and second.is_contiguous()
                 ):
                     raise InputError(
                         f"a parameter of shape {tuple(parameter.shape)} needs a gradient and "
                         "contiguous fp32 moments of its own size"
                     )
-                weights = parameter
-                if not parameter.is_contiguous():
-                    weights = parameter.detach().contiguous()
+                if not (parameter.is_contiguous() and gradient.is_contiguous()):
+                    weights, gradient = parameter.detach().contiguous(), gradient.contiguous()
                     scattered.append((parameter, weights))
-                gradient = gradient.contiguous()
+                    copies.append(gradient)  # which must outlive the update
                 arrays = (
                     weights.data_ptr(),
                     gradient.data_ptr(),
@@ -115,7 +114,6 @@ class DeepSpeedCPUAdam(torch.optim.Optimizer):
                     second.data_ptr(),
                 )
                 tasks.append((code, number, elements, int(state["step"]) + 1, *arrays))
-                gradients.append(gradient)  # a copy must outlive the update
                 updated.append(parameter)
                 states.append(state)
         groups = [hyperparameters(group) for group in self.param_groups]
