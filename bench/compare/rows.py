@@ -141,15 +141,15 @@ def all_fits(runner: Runner) -> list[Line]:
 
 
 def scaling(runner: Runner) -> list[Line]:
-    def time(parameters: float, depth: int = 1) -> Figures:
+    def launcher(parameters: float, depth: int = 1) -> Callable[[], Figures]:
         job = llama(scaled(runner, parameters), depth)
-        return runner.time(job._replace(host_bytes=int(scaled(runner, 3 * parameters))))
+        return runner.launcher(job._replace(host_bytes=int(scaled(runner, 3 * parameters))))
 
-    base, lines = time(1e9), []
-    for case, own in {
-        "a tenth of the parameters": time(1e8),
-        "ten times the tensors": time(1e9, 10),
-    }.items():
+    base, small, deep = runner.time_in_turn(
+        launcher(1e9), launcher(1e8), launcher(1e9, 10), rounds=3
+    )
+    lines = []
+    for case, own in {"a tenth of the parameters": small, "ten times the tensors": deep}.items():
         pro_rata = {"seconds": base["seconds"] * own["parameters"] / base["parameters"]}
         line = Line(case, 1 / 1.15, own, pro_rata, "pro rata")
         line.conditions["at most 1.15x"] = line.ratio <= 1.15

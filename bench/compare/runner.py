@@ -34,7 +34,6 @@ FOR_DEEPSPEED = {
     "WORLD_SIZE": "1",
 }
 LEAST_HOST_BYTES = 16 << 20
-ROUNDS = 3
 
 
 class MeasurementError(Exception):
@@ -126,10 +125,10 @@ class Runner:
                 break
         return self.time_beside_fio(job) | {"host_bytes": host_bytes}
 
-    def time_in_turn(self, *takers: Callable[[], Figures]) -> list[Figures]:
-        """For short work, which a moment's noise would decide: each one's median round."""
-        rounds = [[take() for take in takers] for _ in range(ROUNDS)]
-        return [median_of(each) for each in zip(*rounds, strict=True)]
+    def time_in_turn(self, *takers: Callable[[], Figures], rounds: int = 5) -> list[Figures]:
+        """Where a moment's noise would decide: each one's median round."""
+        taken = [[take() for take in takers] for _ in range(rounds)]
+        return [median_of(each) for each in zip(*taken, strict=True)]
 
     def launcher(self, job: Step | Update) -> Callable[[], Figures]:
         print(f"  {job!r}", file=sys.stderr)
