@@ -15,8 +15,9 @@ const char *__asan_default_options(void) {
     return "abort_on_error=1";
 }
 
+/* Mapping the shadow of every small buffer anew took a quarter of the suite's time. */
 const char *__tsan_default_options(void) {
-    return "halt_on_error=1:abort_on_error=1";
+    return "halt_on_error=1:abort_on_error=1:clear_shadow_mmap_threshold=1048576";
 }
 
 /* liburing maps its rings by raw system calls, so TSan takes a new ring for one that is gone. */
