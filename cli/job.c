@@ -45,6 +45,22 @@ static osp_status fit_activations(planned_job *job) {
                 floor((double)job->tokens * (double)left / least));
 }
 
+static osp_status fit_disk(const char *purpose, uint64_t needed_bytes, uint64_t free_bytes) {
+    if (needed_bytes > free_bytes)
+        return FAIL(OSP_ERROR_BUDGET,
+                    "this job needs %s of disk%s on each node, but only %s is free",
+                    SIZE_TEXT(needed_bytes), purpose, SIZE_TEXT(free_bytes));
+    return OSP_OK;
+}
+
+static osp_status fit_disks(const planned_job *job) {
+    const target_machine *on = &job->machine;
+    const osp_tier_usage *disk = &job->expected.tiers[OSP_TIER_DISK];
+    uint64_t apart = on->weights_disk_bytes ? disk->weight_bytes : 0;
+    TRY(fit_disk(" for its weights", apart * on->ranks_per_node, on->weights_disk_bytes));
+    return fit_disk("", (disk->held_bytes - apart) * on->ranks_per_node, on->disk_bytes);
+}
+
 static osp_status place(planned_job *job) {
     plan_tensor *tensors;
     size_t count;
@@ -67,10 +83,7 @@ static osp_status place(planned_job *job) {
         job->expected = forecast_make(&made, &share, tensors, count, passes, sums);
     free(tensors);
     TRY(status);
-    uint64_t disk = job->expected.tiers[OSP_TIER_DISK].held_bytes * job->machine.ranks_per_node;
-    if (disk > job->machine.disk_bytes)
-        return FAIL(OSP_ERROR_BUDGET, "this job needs %s of disk on each node, but only %s is free",
-                    SIZE_TEXT(disk), SIZE_TEXT(job->machine.disk_bytes));
+    TRY(fit_disks(job));
     return fit_activations(job);
 }
 

@@ -20,9 +20,7 @@
 
 /* The swap folders that are on different file systems. One that would lie straight in the root is
  * taken for another machine's. */
-static size_t find_drives(const swap_settings *settings, folder_facts *drives) {
-    const offload_settings *offload =
-        settings->optimizer.floor == OSP_TIER_DISK ? &settings->optimizer : &settings->weights;
+static size_t find_drives(const offload_settings *offload, folder_facts *drives) {
     size_t count = 0;
     for (size_t i = 0; i < offload->folder_count; i++) {
         bool is_new = folder_examine(offload->folders[i], &drives[count]) == OSP_OK &&
@@ -32,6 +30,29 @@ static size_t find_drives(const swap_settings *settings, folder_facts *drives) {
         count += is_new;
     }
     return count;
+}
+
+static const offload_settings *busiest(const swap_settings *settings) {
+    return settings->optimizer.floor == OSP_TIER_DISK ? &settings->optimizer : &settings->weights;
+}
+
+static void survey_drives(target_machine *self, const swap_settings *settings) {
+    folder_facts drives[VOLUME_MAX_FOLDERS], for_weights[VOLUME_MAX_FOLDERS];
+    size_t count = find_drives(busiest(settings), drives);
+    for (size_t i = 0; i < count; i++) {
+        folder_warn(&drives[i]);
+        self->disk_bytes += drives[i].free_bytes;
+    }
+    for (size_t i = find_drives(&settings->weights, for_weights); i-- > 0;) {
+        for (size_t other = 0; other < count; other++) {
+            if (drives[other].device == for_weights[i].device) {
+                self->weights_disk_bytes = 0;
+                return;
+            }
+        }
+        folder_warn(&for_weights[i]);
+        self->weights_disk_bytes += for_weights[i].free_bytes;
+    }
 }
 
 /* Another machine's memory implies another machine's disks. */
@@ -70,11 +91,8 @@ target_machine target_survey(const plan_question *asked, const swap_settings *se
         .memory_rate = fmin(NODE_MEMORY_RATE, CORE_MEMORY_RATE * (double)cores) / sharers,
         .copy_rate = COPY_RATE,
     };
-    folder_facts drives[VOLUME_MAX_FOLDERS];
-    for (size_t i = is_here(asked) ? find_drives(settings, drives) : 0; i-- > 0;) {
-        folder_warn(&drives[i]);
-        self.disk_bytes += drives[i].free_bytes;
-    }
+    if (is_here(asked))
+        survey_drives(&self, settings);
     if (!self.disk_bytes)
         self.disk_bytes = UINT64_MAX;
     self.share.disk_available_bytes = self.disk_bytes / ranks_per_node;
@@ -96,7 +114,8 @@ static double rate_of(const folder_facts *drive, io_choice io) {
 void target_time_disk(target_machine *self, const plan_question *asked,
                       const swap_settings *settings) {
     folder_facts drives[VOLUME_MAX_FOLDERS];
-    size_t count = asked->disk_rate > 0 || !is_here(asked) ? 0 : find_drives(settings, drives);
+    size_t count =
+        asked->disk_rate > 0 || !is_here(asked) ? 0 : find_drives(busiest(settings), drives);
     /* Stripes are even, so the slowest drive sets the pace. */
     double rate = count ? INFINITY : asked->disk_rate;
     for (size_t i = 0; i < count; i++)

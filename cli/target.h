@@ -7,7 +7,8 @@
 typedef struct {
     plan_machine share; /* one rank's */
     uint64_t ranks_per_node;
-    uint64_t disk_bytes; /* of a node; UINT64_MAX if unknown */
+    uint64_t disk_bytes;         /* of a node; UINT64_MAX if unknown */
+    uint64_t weights_disk_bytes; /* besides, where weights have drives of their own; else 0 */
     /* A second, for one rank. */
     double flops, memory_rate, copy_rate, disk_rate;
     const char *disk_rate_source;
