@@ -56,6 +56,7 @@ static osp_status take_training_settings(osp_engine *engine, const osp_config *c
     engine->unfilled = config->unfilled;
     engine->scaler = scaler_start(&config->scaler);
     engine->pager.settings.state = config->swap.state;
+    engine->pager.settings.expects_l2_decay = config->swap.expects_l2_decay;
     engine->rank_settings = config->ranks;
     free(engine->timeline_path);
     engine->timeline_path = config->trace_file ? strdup(config->trace_file) : NULL;

@@ -129,7 +129,7 @@ static osp_status apply(osp_engine *engine, const osp_adam *groups, size_t count
         if (t && t->has_gradient)
             update_decide(t, count ? &groups[t->role.group] : &configured, scale);
     }
-    lagging_choose(&engine->pager);
+    TRY(lagging_choose(&engine->pager));
     engine->applied_steps++;
     TRY(scaler_update(&engine->scaler, false));
     TRY(start_updates(engine));

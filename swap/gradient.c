@@ -61,8 +61,8 @@ static osp_status deliver_now(pager *self, const tensor *t, plane contents, bool
 
 /* A second backward pass that the config did not announce: from now on this sum is fp32. */
 static osp_status widen_gradient(pager *self, tensor *t) {
-    /* A lane's scratch has no room for a kept gradient beside a wide one. */
     TRY(lagging_end(self, t));
+    lagging_leave(self, t);
     plane narrow = t->gradient;
     osp_status status = plane_create(&self->store, PLANE_GRADIENT, self->settings.optimizer.floor,
                                      t->elements, sizeof(float), &t->gradient);

@@ -2,24 +2,38 @@
 
 #include "swap/section.h"
 
+/* By then the lost turns have cost about as much as a partner's catching up does. */
+enum {
+    MOST_TURNS_LOST = 4
+};
+
 /* With L2 decay the moments depend on the old weights too, and those are not kept. */
 static bool could_lag(const tensor *t) {
-    return t && t->partner && t->update_due && !t->replayed.gradient.exists &&
-           t->gradient_dtype == t->dtype && t->factors.l2 == 0;
+    return t && t->partner && t->update_due && !t->replayed.gradient.exists && t->factors.l2 == 0;
 }
 
-void lagging_choose(pager *self) {
+static void begin_lag(tensor *t) {
+    tensor *holder = t->spare.gradient.exists ? t : t->partner;
+    plane vacant = holder->spare.gradient;
+    holder->spare = (kept_update){0};
+    t->spare = (kept_update){t->gradient, t->factors};
+    t->gradient = vacant;
+    t->moments_lag = true;
+    t->turns_lost = 0;
+}
+
+osp_status lagging_choose(pager *self) {
     for (size_t i = 0; i < self->count; i++) {
         tensor *t = self->tensors[i];
-        if (!could_lag(t) || t->partner->moments_lag)
+        if (!could_lag(t))
             continue;
-        tensor *holder = t->spare.gradient.exists ? t : t->partner;
-        plane vacant = holder->spare.gradient;
-        holder->spare = (kept_update){0};
-        t->spare = (kept_update){t->gradient, t->factors};
-        t->gradient = vacant;
-        t->moments_lag = true;
+        /* A partner that gets no more gradients, as when frozen, would keep the spare for ever. */
+        if (!t->partner->update_due && ++t->turns_lost > MOST_TURNS_LOST)
+            TRY(lagging_end(self, t->partner));
+        if (!t->partner->moments_lag)
+            begin_lag(t);
     }
+    return OSP_OK;
 }
 
 osp_status lagging_vacate(pager *self, tensor *t) {

@@ -14,7 +14,7 @@ static inline const kept_update *missing_update(const tensor *t) {
 }
 
 /* After a step's update_decide calls: chooses the due updates that will not write their moments. */
-void lagging_choose(pager *self);
+osp_status lagging_choose(pager *self);
 
 /* Waits until the tensor's gradient plane may be written: its partner may have had it last. */
 osp_status lagging_vacate(pager *self, tensor *t);
@@ -22,5 +22,5 @@ osp_status lagging_vacate(pager *self, tensor *t);
 /* Brings a settled tensor's moments on disk up to date. */
 osp_status lagging_end(pager *self, tensor *t);
 
-/* Leaves the spare to the partner, or destroys it. */
+/* The tensor will lag no more. Leaves the spare to its partner, or destroys it. */
 void lagging_leave(pager *self, tensor *t);

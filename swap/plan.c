@@ -450,5 +450,5 @@ osp_status plan_make(const swap_settings *settings, const plan_machine *machine,
         &p, size_minus(machine->host_available_bytes, machine->device_is_host ? on_device : 0)));
     if (!pages_weights(&p))
         made->window_bytes = 0;
-    return plan_lagging(made, machine, sums, tensors, count);
+    return settings->expects_l2_decay ? OSP_OK : plan_lagging(made, machine, sums, tensors, count);
 }

@@ -20,7 +20,9 @@ typedef struct {
 typedef struct {
     offload_settings weights;   /* offload_param */
     offload_settings optimizer; /* offload_optimizer: gradients and state */
-    state_format state;         /* may change until the commit, so equality ignores it */
+    /* These two may change until the commit, so equality ignores them. */
+    state_format state;
+    bool expects_l2_decay; /* under which moments cannot lag */
     uint64_t host_bytes, device_bytes;
     uint32_t threads;
     io_choice io;

@@ -52,6 +52,7 @@ struct tensor {
     tensor *partner;      /* itself if it lags alone, and NULL if it never does */
     kept_update spare;    /* exists in the partner that lagged last */
     bool moments_lag;     /* `spare` holds the latest update */
+    uint32_t turns_lost;  /* to a partner that had no update */
     kept_update replayed; /* by the latest update, if it exists; the plane is only borrowed */
 };
 

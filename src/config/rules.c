@@ -222,6 +222,8 @@ osp_status rules_apply(config_draft *draft, osp_config *config) {
     TRY(settle_offload(draft, &weight_keys, training->stage, &config->swap.weights));
     TRY(settle_offload(draft, &state_keys, training->stage, &config->swap.optimizer));
     settle_resources(given, &config->swap);
+    config->swap.expects_l2_decay = training->has_optimizer && !training->adam.decoupled_decay &&
+                                    training->adam.weight_decay > 0;
     const setting *trace = &given[SLOT_TRACE_FILE];
     bool traces = trace->key && trace->json->valuestring[0];
     return traces ? absolute_path_read(trace->key->path, trace->json, &config->trace_file) : OSP_OK;

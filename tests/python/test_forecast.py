@@ -1,6 +1,7 @@
 """`overspill plan` with a model, and `overspill info`."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -45,9 +46,14 @@ def test_parameters_are_counted(tmp_path, family):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the figures are for the CPU as the device")
-@pytest.mark.parametrize(("budget", "passes"), [("4MiB", 1), ("40MiB", 1), ("30MiB", 3)])
-def test_the_plan_is_what_a_run_measures(swap, tmp_path, budget, passes):
+@pytest.mark.parametrize(
+    ("budget", "passes", "decoupled"),
+    [("4MiB", 1, True), ("40MiB", 1, True), ("40MiB", 1, False), ("30MiB", 3, True)],
+)
+def test_the_plan_is_what_a_run_measures(swap, tmp_path, budget, passes, decoupled):
+    adam = {"type": "Adam", "params": {"weight_decay": 0.01, "adam_w_mode": decoupled}}
     settings = {"overspill": {"host_memory": budget}, "gradient_accumulation_steps": passes}
+    settings["optimizer"] = adam
     config = config_for(swap, torch.bfloat16, **settings)
     FAMILIES["llama"].save_pretrained(tmp_path)
     plan = report("plan", saved(config, tmp_path), "--model", tmp_path, "--disk-rate", "1GB")
@@ -112,3 +118,12 @@ def test_info_examines_a_folder_without_making_it(swap):
 @pytest.mark.skipif(" /dev/shm tmpfs" not in Path("/proc/mounts").read_text(), reason="no tmpfs")
 def test_info_warns_of_tmpfs():
     assert "warning: /dev/shm is in RAM" in run("info", "/dev/shm/swap").stderr
+
+
+@pytest.mark.skipif(" /dev/shm tmpfs" not in Path("/proc/mounts").read_text(), reason="no tmpfs")
+def test_weights_on_another_drive_are_checked_against_that_drive(swap, tmp_path):
+    config = config_for(swap, torch.bfloat16, overspill={})
+    config["zero_optimization"]["offload_param"]["nvme_path"] = "/dev/shm/swap"
+    too_many = max(shutil.disk_usage("/dev/shm").free, 10**8)
+    done = run("plan", saved(config, tmp_path), "--params", too_many, "--lora", 1, "--tokens", 1)
+    assert "of disk for its weights" in done.stderr

@@ -85,6 +85,42 @@ Test(traffic, every_step_writes_half_of_the_moments) {
     caller_close(&loop);
 }
 
+static uint64_t written_by_two_steps(uint32_t unused) {
+    uint64_t before = caller_stats(&loop).disk_written_bytes;
+    for (int step = 0; step < 2; step++) {
+        EXPECT_OK(caller_pass(&loop, unused));
+        EXPECT_OK(caller_step(&loop));
+    }
+    EXPECT_OK(osp_wait(loop.engine));
+    return caller_stats(&loop).disk_written_bytes - before;
+}
+
+Test(traffic, a_tensor_that_stops_training_lets_its_partner_lag) {
+    const uint32_t first_partners = 0x5555;
+    setup given = with_room_for(2);
+    uint64_t digests[2];
+    for (int on_disk = 0; on_disk < 2; on_disk++) {
+        caller_start(&loop, on_disk ? &given : &(setup){.net = given.net});
+        EXPECT_OK(caller_train(&loop, 1));
+        for (int i = 0; i < 3; i++)
+            written_by_two_steps(first_partners);
+        cr_assert_eq(written_by_two_steps(first_partners), on_disk ? 8 * PARAMETERS : 0);
+        digests[on_disk] = caller_finish(&loop);
+    }
+    cr_assert_eq(digests[0], digests[1]);
+}
+
+Test(traffic, gradients_that_widen_give_their_spares_back) {
+    setup given = barely_cached();
+    caller_start(&loop, &given);
+    EXPECT_OK(caller_train(&loop, 1));
+    cr_assert_eq(caller_stats(&loop).tiers[OSP_TIER_DISK].gradient_bytes, 3 * PARAMETERS);
+    EXPECT_OK(caller_pass(&loop, 0));
+    EXPECT_OK(caller_pass(&loop, 0));
+    cr_assert_eq(caller_stats(&loop).tiers[OSP_TIER_DISK].gradient_bytes, 4 * PARAMETERS);
+    caller_close(&loop);
+}
+
 Test(traffic, start_up_writes_only_weights) {
     setup given = barely_cached();
     caller_start(&loop, &given);
