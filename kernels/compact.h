@@ -139,7 +139,7 @@ FORMULA uint32_t to_long_fp16(float value, uint32_t fraction) {
     uint32_t steps = magnitude < 113U << 23         ? (tiny + (fraction >> 24)) >> 8
                      : normal < (0x7c00 << 8) - 128 ? normal
                                                     : 0x7c00 << 8;
-    return is_nan(value) ? 0x7e00 << 8 : (bits_of(value) & SIGN_BIT) >> 8 | steps;
+    return isnan(value) ? 0x7e00 << 8 : (bits_of(value) & SIGN_BIT) >> 8 | steps;
 }
 
 FORMULA float load_short_master(osp_dtype dtype, const void *weights, const int8_t *remainder,
@@ -172,16 +172,21 @@ FORMULA void import_short_master(osp_dtype dtype, void *weights, int8_t *remaind
     store_short_master(dtype, weights, remainder, i, float_of(bits - tie_rounds_down), 0);
 }
 
-/* `at` is one block's. */
+/* `at` is one block's, here and below. */
+FORMULA void store_updated_master(osp_dtype dtype, uint32_t seed, adam_arrays at, size_t i,
+                                  float master) {
+    store_short_master(dtype, at.weights, (int8_t *)at.remainder, i, master,
+                       dither(seed, (uint32_t)i, bits_of(master)));
+}
+
 FORMULA void compact_adam_element(osp_dtype dtype, osp_dtype gradient_dtype, adam_factors f,
-                                  adam_arrays at, uint32_t i, float *m, float *v) {
-    int8_t *remainder = (int8_t *)at.remainder;
+                                  adam_arrays at, size_t i, float *m, float *v) {
+    const int8_t *remainder = (const int8_t *)at.remainder;
     adam_result next = adam_formula(f, load_short_master(dtype, at.weights, remainder, i),
                                     load_value(gradient_dtype, at.gradient, i), *m, *v);
     /* An idle element's moments go to zero once they cannot move it. Left to decay, they would
      * stretch the grid that its neighbours share. */
     *m = fabsf(next.direction) < 0x1p-16F ? 0.0F : next.exp_avg;
     *v = next.deviation < f.eps * 0x1p-10F ? 0.0F : next.exp_avg_sq;
-    store_short_master(dtype, at.weights, remainder, i, next.master,
-                       dither(f.seed, i, bits_of(next.master)));
+    store_updated_master(dtype, f.seed, at, i, next.master);
 }

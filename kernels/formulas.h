@@ -23,15 +23,19 @@ FORMULA float float_of(uint32_t bits) {
     return value;
 }
 
-FORMULA bool is_nan(float value) {
-    return (int32_t)(bits_of(value) & 0x7fffffff) > 0x7f800000;
+/* A choice by masks. After a conditional the compiler may copy what follows into both arms, and a
+ * vector loop then runs both: two divisions in place of one. */
+FORMULA uint32_t either(bool condition, uint32_t if_true, uint32_t if_false) {
+    uint32_t mask = -(uint32_t)condition;
+    return (if_true & mask) | (if_false & ~mask);
 }
 
 FORMULA float from_fp16(uint32_t half) {
-    uint32_t magnitude = half & 0x7fff;
-    uint32_t rebiased = (magnitude << 13) + (magnitude >= 0x7c00 ? 224U << 23 : 112U << 23);
-    uint32_t subnormal = bits_of((float)(int32_t)magnitude * 0x1p-24F);
-    return float_of((half & 0x8000) << 16 | (magnitude < 0x400 ? subnormal : rebiased));
+    int32_t magnitude = (int32_t)(half << 17 >> 4);
+    uint32_t rebiased =
+        (uint32_t)magnitude + (112U << 23) + either(magnitude >= 31 << 23, 112U << 23, 0);
+    uint32_t subnormal = bits_of((float)magnitude * 0x1p-37F);
+    return float_of(half >> 15 << 31 | either(magnitude < 1 << 23, subnormal, rebiased));
 }
 
 /* Rounds to nearest, ties to even. */
@@ -40,13 +44,19 @@ FORMULA uint32_t to_fp16(float value) {
     uint32_t normal = (magnitude - (112U << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
     /* Floats in [0.5, 1) are 2^-24 apart, as subnormal halves are, so the addition rounds. */
     uint32_t subnormal = bits_of(float_of(magnitude) + 0.5F) - bits_of(0.5F);
-    uint32_t half = magnitude < 113U << 23 ? subnormal : normal < 0x7c00 ? normal : 0x7c00;
-    return is_nan(value) ? 0x7e00 : (bits_of(value) >> 16 & 0x8000) | half;
+    uint32_t half =
+        either((int32_t)magnitude < 113 << 23, subnormal, normal < 0x7c00 ? normal : 0x7c00);
+    return either(isnan(value), 0x7e00, (bits_of(value) >> 16 & 0x8000) | half);
+}
+
+/* Hardware differs in the payload that it gives a NaN. */
+FORMULA float canonical(float value) {
+    return isnan(value) ? float_of(0x7fc00000) : value;
 }
 
 /* Rounds to nearest, ties away from zero, which keeps the remainder within 16 signed bits. */
 FORMULA uint32_t to_bf16(float value) {
-    return is_nan(value) ? 0x7fc0 : (bits_of(value) + 0x8000) >> 16;
+    return (bits_of(canonical(value)) + 0x8000) >> 16;
 }
 
 FORMULA float widen(osp_dtype dtype, uint32_t bits) {
@@ -76,16 +86,11 @@ FORMULA float load_master(osp_dtype dtype, const void *weights, const void *rema
     return float_of(bits_of(load_value(dtype, weights, i)) + rest);
 }
 
-/* Hardware differs in the payload that it gives a NaN. */
-FORMULA float canonical(float value) {
-    return is_nan(value) ? float_of(0x7fc00000) : value;
-}
-
 FORMULA void store_master(osp_dtype dtype, void *weights, void *remainder, size_t i, float master) {
     master = canonical(master);
     uint32_t rest = bits_of(master) - bits_of(store_value(dtype, weights, i, master));
     if (dtype == OSP_BF16)
-        ((uint16_t *)remainder)[i] = (uint16_t)rest;
+        ((uint16_t *)remainder)[i] = (uint16_t)bits_of(master);
     if (dtype == OSP_FP16)
         ((uint32_t *)remainder)[i] = rest;
 }
@@ -99,7 +104,7 @@ typedef struct {
 FORMULA void moments_formula(adam_factors f, float g, float *m, float *v) {
     float mean = *m + (g - *m) * f.one_minus_beta1;
     /* Left to decay, it would stick at the least denormal, where some processors are very slow. */
-    *m = fabsf(mean) < FLT_MIN ? 0.0F : mean;
+    *m = float_of(either(fabsf(mean) < FLT_MIN, 0, bits_of(mean)));
     *v = *v * f.beta2 + f.one_minus_beta2 * g * g;
 }
 
@@ -204,7 +209,7 @@ FORMULA float block_scale(wire_format format, uint32_t largest_magnitude) {
 FORMULA int quantize(wire_format format, float value, float scale) {
     float code = value / scale;
     /* 0 / 0 and inf / inf give NaN, and a denormal scale is too coarse to keep codes in range. */
-    code = is_nan(code) ? 0.0F : code;
+    code = isnan(code) ? 0.0F : code;
     code = fabsf(code) > largest_code(format) ? copysignf(largest_code(format), code) : code;
     return (int)(code + copysignf(0.5F, code));
 }

@@ -6,19 +6,6 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-FORMULA void adam_grains(osp_dtype dtype, osp_dtype gradient_dtype, const adam_task *task) {
-    const adam_factors factors = task->factors;
-    for (uint64_t grain = 0; grain < grain_count(task->elements); grain++) {
-        adam_arrays at = arrays_from((state_layout){STATE_EXACT, dtype}, gradient_dtype, task,
-                                     grain * GRAIN_ELEMENTS);
-        exact_moments moments = moments_of_grain(task->moments, task->elements, grain);
-        size_t length = grain_length(task->elements, grain);
-#pragma omp simd
-        for (size_t i = 0; i < length; i++)
-            adam_element(dtype, gradient_dtype, factors, at, moments, i);
-    }
-}
-
 FORMULA void replay_element(osp_dtype dtype, adam_factors factors, const void *gradient,
                             exact_moments moments, size_t i) {
     float m = moments.exp_avg[i], v = moments.exp_avg_sq[i];
@@ -66,30 +53,6 @@ static __attribute__((noinline)) void pack_at_random(compact_block *restrict blo
     pack(block, true, seed, wide);
 }
 
-FORMULA void adam_blocks(osp_dtype dtype, osp_dtype gradient_dtype, const adam_task *task) {
-    const adam_factors factors = task->factors;
-    for (uint64_t first = 0; first < task->elements; first += BLOCK_ELEMENTS) {
-        adam_arrays at =
-            arrays_from((state_layout){STATE_INT8, dtype}, gradient_dtype, task, first);
-        compact_block *block = compact_block_at(task->moments, first);
-        size_t length = block_length(task->elements, first);
-        wide_moments wide;
-        unpack(block, &wide);
-#pragma omp simd
-        for (size_t i = 0; i < length; i++)
-            compact_adam_element(dtype, gradient_dtype, factors, at, i, &wide.exp_avg[i],
-                                 &wide.exp_avg_sq[i]);
-        pack_at_random(block, factors.seed, &wide);
-    }
-}
-
-static void adam(const adam_task *task) {
-    if (task->format == STATE_INT8)
-        WITH_ADAM_DTYPES(adam_blocks, task);
-    else
-        WITH_ADAM_DTYPES(adam_grains, task);
-}
-
 FORMULA void export_masters(osp_dtype dtype, state_format format, const void *weights,
                             const void *remainder, size_t count, float *master) {
     if (format == STATE_INT8) { /* NOLINT(bugprone-branch-clone): it cannot see past a pragma */
@@ -101,6 +64,85 @@ FORMULA void export_masters(osp_dtype dtype, state_format format, const void *we
         for (size_t i = 0; i < count; i++)
             master[i] = load_master(dtype, weights, remainder, i);
     }
+}
+
+FORMULA void adam_in_fp32(state_format format, adam_factors factors, adam_arrays at,
+                          exact_moments moments, size_t length) {
+    if (format == STATE_INT8) { /* NOLINT(bugprone-branch-clone) */
+#pragma omp simd
+        for (size_t i = 0; i < length; i++)
+            compact_adam_element(OSP_FP32, OSP_FP32, factors, at, i, &moments.exp_avg[i],
+                                 &moments.exp_avg_sq[i]);
+    } else {
+#pragma omp simd
+        for (size_t i = 0; i < length; i++)
+            adam_element(OSP_FP32, OSP_FP32, factors, at, moments, i);
+    }
+}
+
+/* It counts in int, so that the dither's vector of indices has 32-bit lanes. */
+FORMULA void store_updated_masters(state_layout layout, uint32_t seed, adam_arrays at, int length,
+                                   const float *masters) {
+    if (layout.format == STATE_INT8) { /* NOLINT(bugprone-branch-clone) */
+#pragma omp simd
+        for (int i = 0; i < length; i++)
+            store_updated_master(layout.dtype, seed, at, i, masters[i]);
+    } else {
+#pragma omp simd
+        for (int i = 0; i < length; i++)
+            store_master(layout.dtype, at.weights, at.remainder, i, masters[i]);
+    }
+}
+
+/* Widens, updates and narrows in three loops. As one, they run out of AVX2's registers. */
+FORMULA void adam_block(state_layout layout, osp_dtype gradient_dtype, adam_factors factors,
+                        adam_arrays at, exact_moments moments, size_t length) {
+    if (layout.dtype == OSP_FP32) {
+        adam_in_fp32(layout.format, factors, at, moments, length);
+        return;
+    }
+    _Alignas(64) float masters[BLOCK_ELEMENTS], gradient[BLOCK_ELEMENTS];
+    export_masters(layout.dtype, layout.format, at.weights, at.remainder, length, masters);
+#pragma omp simd
+    for (size_t i = 0; i < length; i++)
+        gradient[i] = load_value(gradient_dtype, at.gradient, i);
+    adam_in_fp32(layout.format, factors, (adam_arrays){masters, NULL, gradient}, moments, length);
+    store_updated_masters(layout, factors.seed, at, (int)length, masters);
+}
+
+FORMULA void adam_exact(osp_dtype dtype, osp_dtype gradient_dtype, const adam_task *task) {
+    const adam_factors factors = task->factors;
+    const state_layout layout = {STATE_EXACT, dtype};
+    for (uint64_t first = 0; first < task->elements; first += BLOCK_ELEMENTS) {
+        exact_moments grain =
+            moments_of_grain(task->moments, task->elements, first / GRAIN_ELEMENTS);
+        size_t within = first % GRAIN_ELEMENTS;
+        adam_block(layout, gradient_dtype, factors,
+                   arrays_from(layout, gradient_dtype, task, first),
+                   (exact_moments){grain.exp_avg + within, grain.exp_avg_sq + within},
+                   block_length(task->elements, first));
+    }
+}
+
+FORMULA void adam_compact(osp_dtype dtype, osp_dtype gradient_dtype, const adam_task *task) {
+    const adam_factors factors = task->factors;
+    const state_layout layout = {STATE_INT8, dtype};
+    for (uint64_t first = 0; first < task->elements; first += BLOCK_ELEMENTS) {
+        compact_block *block = compact_block_at(task->moments, first);
+        wide_moments wide;
+        unpack(block, &wide);
+        adam_block(
+            layout, gradient_dtype, factors, arrays_from(layout, gradient_dtype, task, first),
+            (exact_moments){wide.exp_avg, wide.exp_avg_sq}, block_length(task->elements, first));
+        pack_at_random(block, factors.seed, &wide);
+    }
+}
+
+static void adam(const adam_task *task) {
+    if (task->format == STATE_INT8)
+        WITH_ADAM_DTYPES(adam_compact, task);
+    else
+        WITH_ADAM_DTYPES(adam_exact, task);
 }
 
 FORMULA void import_masters(osp_dtype dtype, state_format format, void *weights, void *remainder,
