@@ -12,6 +12,7 @@ from typing import Any
 import overspill
 import torch
 import transformers
+from compare import wide_products
 from torch import Tensor
 
 MODEL = "openai-community/gpt2"
@@ -72,6 +73,7 @@ def main() -> int:
     if arguments.steps < 1:
         parser.error("--steps must be at least 1")
     transformers.logging.set_verbosity_error()
+    wide_products.use_where_needed()
     torch.manual_seed(arguments.seed)
     rows = load_rows()
     exact, compact = (fine_tune(state, rows, arguments) for state in ("exact", "int8"))

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from . import wide_products
 from .jobs import FULL_WIDTH, Step, vocabulary
 
 ADAM: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.01}
@@ -94,6 +95,8 @@ class Plain:
 
 
 def open_engine(job: Step, folder: Path) -> Any:
+    if job.offload != "none":
+        wide_products.use_where_needed()
     if job.engine in ("torch", "passes"):
         return Plain(job)
     library = importlib.import_module(job.engine)

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from compare import limits, report, rows
+from compare import limits, report, rows, wide_products
 from compare.jobs import llama
 from compare.time_steps import build_llama
 
@@ -48,3 +48,11 @@ def test_a_fast_row_that_takes_too_much_memory_is_missed():
     line = rows.Line("a <b>", 2, {"seconds": 1}, {"seconds": 3}, conditions={"RAM": False})
     assert "| **3.00x** | 2x (missed, RAM) |" in report.table([line])
     assert "a <b>" in ElementTree.fromstring(report.plot([line])).itertext()
+
+
+def test_a_product_by_tiles_is_rounded_once(monkeypatch):
+    monkeypatch.setattr(wide_products, "TILE", 16)
+    # Whole numbers, whose sums are exact in fp32 but not in bf16.
+    left, right = torch.randint(-99, 99, (37, 50)), torch.randint(-99, 99, (21, 50)).t()
+    result = wide_products.product(left.bfloat16(), right.bfloat16())
+    assert torch.equal(result, (left @ right).bfloat16())
