@@ -7,7 +7,7 @@ import functools
 
 import torch
 
-TILE = 2048  # so that no weight is ever whole in fp32
+TILE = 2048  # bounds the fp32 copies, which count in peak RAM
 _operators = torch.library.Library("aten", "IMPL")
 
 
