@@ -46,8 +46,9 @@ FUNCTION(tensor_query) {
     PARSE_AFTER_ENGINE("I", &id);
     if (!CALL(osp_tensor_query, id, &status))
         return NULL;
-    return Py_BuildValue("NKKK", PyBool_FromLong(status.has_gradient), (address)status.updates,
-                         (address)status.shard_first, (address)status.shard_count);
+    return Py_BuildValue("NKKKN", PyBool_FromLong(status.has_gradient), (address)status.updates,
+                         (address)status.shard_first, (address)status.shard_count,
+                         PyBool_FromLong(status.resident));
 }
 
 /* NOLINTBEGIN(performance-no-int-to-ptr): PyTorch gives addresses and streams as integers. */

@@ -125,8 +125,13 @@ static osp_status query(osp_engine *engine, osp_tensor id, osp_tensor_status *st
     TRY(engine_find(engine, id, &t));
     const parameter *whole = &engine->parameters[id];
     uint64_t first = size_min(whole->shard_first, whole->elements);
-    *status = (osp_tensor_status){engine_has_gradient(engine, t), t->updates, first,
-                                  size_min(whole->shard_stride, whole->elements - first)};
+    *status = (osp_tensor_status){
+        .has_gradient = engine_has_gradient(engine, t),
+        .updates = t->updates,
+        .shard_first = first,
+        .shard_count = size_min(whole->shard_stride, whole->elements - first),
+        .resident = engine->pager.committed && !engine->ranks && !needs_window(&engine->pager, t),
+    };
     return OSP_OK;
 }
 

@@ -414,6 +414,9 @@ typedef struct {
     bool has_gradient;
     uint64_t updates;                  /* Adam's step count */
     uint64_t shard_first, shard_count; /* the elements that this rank holds */
+    /* Its weights keep one address, and may be read after a lease has ended, until a step, a write
+     * or a load. Before those, call osp_release, with no tensors, on each stream that read them. */
+    bool resident;
 } osp_tensor_status;
 
 OSP_API osp_status osp_tensor_query(osp_engine *engine, osp_tensor tensor,

@@ -191,7 +191,7 @@ def adopt(model: nn.Module, groups: dict[Tensor, int], config: Config) -> Store:
             page_in_place(parameter, slot, parameter)
     for former in former_stores:
         if former.retired and former.slot_count == 0:
-            _core.close(former.handle)
+            former.close()
     store.drop_abandoned()
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):

@@ -121,6 +121,7 @@ class Contents:
             return None
 
         flags = skip_frozen, keep_latest, weights_only, partial
+        self._store.loans.await_readers()
         with Progress() as progress:
             function(
                 self._store.handle,

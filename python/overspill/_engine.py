@@ -250,7 +250,7 @@ class Engine(nn.Module):
 
     def close(self) -> None:
         """Frees memory and disk now. The model's weights go with them."""
-        _core.close(self._store.handle)
+        self._store.close()
 
     # ---- Results ----
 

@@ -7,6 +7,7 @@ one operator, so what autograd saves of it costs no memory.
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -15,10 +16,11 @@ from torch import Tensor
 
 from . import _core
 from ._errors import InputError, UnsupportedError
+from ._loans import forbid_access
 from ._store import Slot
 
 aten = torch.ops.aten
-_forbid_data_ptr = torch._C._set_storage_data_ptr_access_error_msg
+_LINEAR_LAYERS = vars(torch.nn.modules.linear)
 
 NO_MEMORY = (
     "a paged tensor has no memory of its own: use its .clone(), or engine.module_state_dict() for "
@@ -109,7 +111,7 @@ class LazyTensor(Tensor):
             cls, *recipe[:3], dtype=recipe.dtype, device=source.slot.store.device
         )
         # C++ that gets round dispatch, as after `other.data = self`, would read address 0.
-        _forbid_data_ptr(torch._C._storage_address(self), NO_MEMORY)  # type: ignore[attr-defined]
+        forbid_access(self, NO_MEMORY)
         self._source, self._recipe = source, recipe
         return self
 
@@ -201,8 +203,12 @@ def _transposed(recipe: Recipe) -> Recipe:
 
 
 def _transpose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """Each linear layer asks for this twice a step."""
+    """Every linear layer begins with this. Nothing but the frame tells who is asking."""
     base: LazyTensor = args[0]
+    source = base._source
+    if sys._getframe(2).f_globals is _LINEAR_LAYERS and base._recipe == source.whole:
+        if _can_lease(source, source.slot) and source.slot.is_resident:
+            return source.slot.lend().t()
     return base._sibling(_transposed(base._recipe))
 
 

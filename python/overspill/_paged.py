@@ -85,6 +85,9 @@ class PagedTensor(LazyTensor):
         else:
             values, former = plain(values), weakref.ref(source)
             self._source = Source(slot)
+            slot.store.loans.recall(
+                slot.key[1], "its .data has been set since: do that after the backward pass"
+            )
             del source
             if (still_viewed := former()) is not None:
                 still_viewed.keep()

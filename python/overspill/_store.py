@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import ctypes
+import functools
 import gc
 import itertools
 import weakref
@@ -16,6 +17,7 @@ from . import _core
 from ._config import DTYPE_CODES, Config
 from ._distributed import communicator, from_all_ranks, local_gpu
 from ._errors import RankError
+from ._loans import Loans
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 _TRIM_EVERY_BYTES = 16 * 2**20
@@ -47,6 +49,7 @@ class Store:
         self._on_gpu = device.type == "cuda"
         self._place = (_core.DEVICE_CUDA, device.index) if self._on_gpu else (_core.DEVICE_CPU, 0)
         self.handle = _core.open(config.handle, *self._place, communicator())
+        self.loans = Loans(self.handle)
         _open_stores.add(self)
         self.forward_depth = 0
         self.backward_is_ours = False
@@ -63,7 +66,8 @@ class Store:
         self.abandoned_blobs: list[int] = []
 
     def stream(self) -> int:
-        return torch.cuda.current_stream(self.device).cuda_stream if self._on_gpu else 0
+        """Asked for by every operator, so without the Stream object of the public call."""
+        return torch._C._cuda_getCurrentRawStream(self.device.index) if self._on_gpu else 0
 
     def swap_folder(self) -> str | None:
         return _core.stats(self.handle)["swap_folder"]  # type: ignore[no-any-return]
@@ -118,6 +122,7 @@ class Store:
 
     def drop_abandoned(self) -> None:
         while self.abandoned:
+            self.loans.await_readers()
             _core.tensor_drop(self.handle, self.abandoned.pop())
 
     def drop_abandoned_blobs(self) -> None:
@@ -133,6 +138,13 @@ class Store:
         _core.commit(self.handle)
         self.committed = True
         Store.latest = weakref.ref(self)
+
+    def close(self) -> None:
+        for tensor_id in [*self.loans.views]:
+            self.loans.recall(tensor_id, "its Overspill engine has been closed")
+        with contextlib.suppress(RuntimeError):  # an engine that has failed must close too
+            self.loans.await_readers()
+        _core.close(self.handle)
 
 
 class Slot:
@@ -158,6 +170,8 @@ class Slot:
             [*shape, dtype.itemsize] if self.opaque else [*shape],
         )
         store.slot_count += 1
+        cause = "its model has been dropped or initialised again"
+        weakref.finalize(self, store.loans.recall, self.id, cause).atexit = False
         # Until a model that is initialised claims it, it needs no room for training.
         self.assign(group=0, frozen=True)
 
@@ -174,6 +188,19 @@ class Slot:
 
     def assign(self, group: int, frozen: bool) -> None:
         _core.tensor_set_role(*self.key, self.name, self.unit, group, frozen)
+
+    @functools.cached_property
+    def is_resident(self) -> bool:
+        """Ask only after the commit."""
+        return self.size_bytes > 0 and _core.tensor_query(*self.key)[4]
+
+    def lend(self) -> torch.Tensor:
+        store, tensor_id = self.store, self.key[1]
+        address = store.loans.renew(tensor_id, store.stream())
+        if tensor_id not in store.loans.views:
+            weights = store.borrow(address, self.size_bytes).view(self.dtype)
+            store.loans.views[tensor_id] = weights.view(self.shape)
+        return store.loans.views[tensor_id]
 
     def dtype_of(self, part: int) -> torch.dtype:
         return self.dtype if part == _core.WEIGHTS else torch.float32
@@ -192,6 +219,7 @@ class Slot:
 
     def write(self, part: int, values: torch.Tensor, first: int = 0) -> None:
         values = values.detach().to("cpu", self.dtype_of(part)).contiguous()
+        self.store.loans.await_readers()
         self._access(part, first, values.resolve_conj().resolve_neg(), write=True)
 
     def detach_gradient_views(self) -> None:

@@ -53,7 +53,7 @@ def _slot_of(parameter: Tensor) -> Slot:
 
 
 def _shard_of(parameter: Tensor) -> slice:
-    first, count = _core.tensor_query(*_slot_of(parameter).key)[2:]
+    first, count = _core.tensor_query(*_slot_of(parameter).key)[2:4]
     return slice(first, first + count)
 
 

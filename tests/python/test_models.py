@@ -61,7 +61,7 @@ def twins_on_disk(swap, build):
     return Twins(build(), config_for(swap, overspill={"host_memory": "600KiB"}))
 
 
-def check(twins, work, steps=3):
+def check_steps(twins, work, steps):
     """From equal weights, `work` must leave equal gradients and buffers, bit for bit."""
     for step in range(steps):
         for model in twins:
@@ -74,6 +74,10 @@ def check(twins, work, steps=3):
         twins.check()
         assert flat(twins.plain.parameters()).dist(before) > ADAM["lr"]
         twins.plain.load_state_dict(twins.model.state_dict())
+
+
+def check(twins, work, steps=3):
+    check_steps(twins, work, steps)
     stats = twins.engine.stats()
     assert stats["disk"]["weight_bytes"] > stats["host"]["weight_bytes"]
     assert stats["disk_read_bytes"] > steps * stats["disk"]["weight_bytes"]

@@ -183,6 +183,46 @@ Test(test_device, a_wait_outlasts_updates_on_the_device) {
     }
 }
 
+/* Reads after the lease has ended, and then has a step change the weights. */
+static uint64_t digest_of_late_reads(setup given, bool releases) {
+    caller loop;
+    caller_start(&loop, &given);
+    osp_tensor id = TRAINED;
+    osp_tensor_status status;
+    EXPECT_OK(osp_tensor_query(loop.engine, id, &status));
+    cr_assert(status.resident);
+    const void *weights;
+    EXPECT_OK(caller_pass(&loop, 0));
+    EXPECT_OK(osp_acquire(loop.engine, &id, 1, loop.streams[1], &weights));
+    EXPECT_OK(osp_release(loop.engine, &id, 1, loop.streams[1]));
+    for (uint64_t tag = 1000; tag < 1020; tag++)
+        caller_look(&loop, id, weights, 1, tag);
+    if (releases)
+        EXPECT_OK(osp_release(loop.engine, NULL, 0, loop.streams[1]));
+    EXPECT_OK(caller_step(&loop));
+    return caller_finish(&loop);
+}
+
+Test(test_device, an_empty_release_protects_reads_of_resident_weights) {
+    uint64_t expected = digest_of_late_reads((setup){0}, true);
+    for (uint64_t seed = 0; seed < 20; seed++) {
+        setup given = {.on_test_device = true, .device.seed = seed};
+        cr_assert_eq(digest_of_late_reads(given, true), expected, "seed %" PRIu64, seed);
+    }
+}
+
+Test(test_device, reads_of_resident_weights_need_that_release) {
+#ifdef __SANITIZE_THREAD__
+    cr_skip_test("without it there are data races, which end the test");
+#endif
+    uint64_t expected = digest_of_late_reads((setup){0}, true);
+    for (uint64_t seed = 0; seed < 100; seed++)
+        if (digest_of_late_reads((setup){.on_test_device = true, .device.seed = seed}, false) !=
+            expected)
+            return;
+    cr_assert_fail("no seed notices that the release is gone");
+}
+
 static void expect_wait_is_needed(unsigned ignored) {
     uint64_t expected = digest_of_job(&(setup){0}), digest = 0;
     for (uint64_t seed = 1; seed < 400; seed += 2) {
