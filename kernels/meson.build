@@ -12,13 +12,14 @@ elif host_machine.cpu_family() == 'aarch64'
   instruction_sets += {'neon': simd}
 endif
 
+# Without errno and traps the compiler may vectorise square roots and selects. No value changes.
+kernel_flags = ['-fno-math-errno', '-fno-trapping-math']
 kernel_sets = []
 foreach name, flags : instruction_sets
   kernel_sets += static_library(
     'kernels_' + name,
     'loops.c',
-    # Without errno and traps the compiler may vectorise square roots and selects. No value changes.
-    c_args: flags + ['-fno-math-errno', '-fno-trapping-math', '-DKERNEL_SET="@0@"'.format(name), '-DKERNEL_SYMBOL=kernels_' + name],
+    c_args: flags + kernel_flags + ['-DKERNEL_SET="@0@"'.format(name), '-DKERNEL_SYMBOL=kernels_' + name],
     override_options: ['optimization=3'],
     include_directories: includes,
     dependencies: dependency('libxxhash').partial_dependency(compile_args: true),
@@ -34,8 +35,8 @@ if nvcc.found()
     '-I', meson.project_source_root(), '-I', meson.project_source_root() / 'include',
   ]
   # Machine code for every architecture that the toolkit knows, and PTX for later ones. That is
-  # slow, and a build for the sanitizers meets only the mock driver.
-  architectures = get_option('b_sanitize') == 'none' ? ['-arch=all'] : []
+  # slow, and the C tests meet only the mock driver.
+  architectures = get_option('tests') ? [] : ['-arch=all']
   fatbin = custom_target(
     input: 'cuda.cu',
     output: 'cuda.fatbin',

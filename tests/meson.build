@@ -10,6 +10,6 @@ subdir('cuda')
 
 test(
   'c',
-  executable('c_tests', test_sources, dependencies: [core, dependency('criterion')], link_args: refusable),
+  executable('c_tests', test_sources, dependencies: [core, tsan_kernels, dependency('criterion')], link_args: refusable),
   timeout: 600,
 )

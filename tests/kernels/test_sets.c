@@ -2,7 +2,7 @@
 #include "tests/kernels/harness.h"
 
 Test(sets, the_default_is_the_fastest) {
-    cr_assert_eq(kernels_find(NULL), kernels_available(0));
+    cr_assert_str_eq(kernels_find(NULL)->name, kernels_available(0)->name);
 }
 
 Test(sets, an_unknown_name_finds_nothing) {

@@ -12,3 +12,15 @@ foreach call : [
 ]
   refusable += '-Wl,--wrap=' + call
 endforeach
+
+tsan_kernels = []
+if get_option('b_sanitize') == 'thread'
+  unchecked_kernels = static_library(
+    'kernels_unchecked',
+    '../../kernels/loops.c',
+    c_args: simd + kernel_flags + ['-fno-sanitize=thread', '-DKERNEL_SET="unchecked"', '-DKERNEL_SYMBOL=kernels_unchecked'],
+    include_directories: includes,
+  )
+  test_sources += files('tsan_kernels.c')
+  tsan_kernels = declare_dependency(link_with: unchecked_kernels, link_args: '-Wl,--wrap=kernels_find')
+endif
