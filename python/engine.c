@@ -68,6 +68,13 @@ FUNCTION(open) {
     return NULL;
 }
 
+FUNCTION(is_in_use) {
+    PyObject *capsule;
+    PARSE("O", &capsule);
+    const handle *self = PyCapsule_GetPointer(capsule, "osp_engine");
+    return self ? PyBool_FromLong(self->calls > 0) : NULL;
+}
+
 FUNCTION(close) {
     PyObject *capsule;
     PARSE("O", &capsule);
@@ -156,7 +163,7 @@ FUNCTION(stats) {
 }
 
 PyMethodDef engine_functions[] = {
-    ENTRY(open), ENTRY(close),      ENTRY(configure),   ENTRY(commit), ENTRY(sync),
-    ENTRY(wait), ENTRY(loss_scale), ENTRY(grad_divide), ENTRY(step),   ENTRY(stats),
-    {0},
+    ENTRY(open),        ENTRY(is_in_use), ENTRY(close), ENTRY(configure),
+    ENTRY(commit),      ENTRY(sync),      ENTRY(wait),  ENTRY(loss_scale),
+    ENTRY(grad_divide), ENTRY(step),      ENTRY(stats), {0},
 };

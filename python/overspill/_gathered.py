@@ -71,8 +71,9 @@ def _as_bytes(flat: Tensor) -> Tensor:
 def _scatter(parameter: GatheredTensor, modifier_rank: int | None) -> None:
     """Pages the parameter again, with the modifier's edits, or else with rank 0's."""
     source, slot = parameter._source, parameter._source.slot
-    values, source.kept = source.kept, None
+    values = source.kept
     parameter.__class__ = PagedTensor  # type: ignore[assignment]
+    source.stop_keeping()
     if values is None or values.numel() == 0:
         return
     shared = slot.store.config.ranks > 1

@@ -16,11 +16,10 @@ from torch import Tensor
 
 from . import _core
 from ._errors import InputError, UnsupportedError
-from ._loans import forbid_access
+from ._loans import forbid_access, may_borrow
 from ._store import Slot
 
 aten = torch.ops.aten
-_LINEAR_LAYERS = vars(torch.nn.modules.linear)
 
 NO_MEMORY = (
     "a paged tensor has no memory of its own: use its .clone(), or engine.module_state_dict() for "
@@ -93,7 +92,15 @@ class Source:
         return view
 
     def keep(self) -> None:
-        self.kept = self.slot.read(self.part).to(self.slot.store.device)
+        slot = self.slot
+        self.kept = slot.read(self.part).to(slot.store.device)
+        if self.part == _core.WEIGHTS and slot.is_lent():
+            slot.store.loans.redirect(slot.key[1], self.kept.view(torch.uint8))
+
+    def stop_keeping(self) -> None:
+        slot, self.kept = self.slot, None
+        if slot.is_lent():
+            slot.store.loans.redirect(slot.key[1], slot.resident_bytes())
 
 
 _Lazy = TypeVar("_Lazy", bound="LazyTensor")
@@ -206,7 +213,7 @@ def _transpose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tens
     """Every linear layer begins with this. Nothing but the frame tells who is asking."""
     base: LazyTensor = args[0]
     source = base._source
-    if sys._getframe(2).f_globals is _LINEAR_LAYERS and base._recipe == source.whole:
+    if may_borrow(sys._getframe(1).f_back) and base._recipe == source.whole:
         if _can_lease(source, source.slot) and source.slot.is_resident:
             return source.slot.lend().t()
     return base._sibling(_transposed(base._recipe))

@@ -126,7 +126,7 @@ class PagedAdam(torch.optim.Optimizer):
         groups = [hyperparameters(group) for group in self.param_groups]
         for parameter in parameters:
             parameter._source.slot.detach_gradient_views()
-        self._store.loans.await_readers()
+        self._store.loans.await_readers(forget=True)
         _core.grad_divide(self._store.handle, divisor)
         applied, self.gradient_norm = _core.step(self._store.handle, groups)
         self.overflow, self.scale_was_called = not applied, False

@@ -85,11 +85,11 @@ class PagedTensor(LazyTensor):
         else:
             values, former = plain(values), weakref.ref(source)
             self._source = Source(slot)
-            slot.store.loans.recall(
-                slot.key[1], "its .data has been set since: do that after the backward pass"
-            )
+            if slot.is_lent():
+                source.keep()
+                del slot.store.loans.views[slot.key[1]]
             del source
-            if (still_viewed := former()) is not None:
+            if (still_viewed := former()) is not None and still_viewed.kept is None:
                 still_viewed.keep()
             slot.write(_core.WEIGHTS, values)
 

@@ -140,10 +140,12 @@ class Store:
         Store.latest = weakref.ref(self)
 
     def close(self) -> None:
-        for tensor_id in [*self.loans.views]:
-            self.loans.recall(tensor_id, "its Overspill engine has been closed")
         with contextlib.suppress(RuntimeError):  # an engine that has failed must close too
             self.loans.await_readers()
+        if _core.is_in_use(self.handle) or self.loans.may_be_in_use():
+            raise RuntimeError("the engine is in use, so it cannot be closed")
+        for tensor_id in [*self.loans.views]:
+            self.loans.recall(tensor_id, "its Overspill engine has been closed")
         _core.close(self.handle)
 
 
@@ -194,13 +196,20 @@ class Slot:
         """Ask only after the commit."""
         return self.size_bytes > 0 and _core.tensor_query(*self.key)[4]
 
+    def is_lent(self) -> bool:
+        return self.id in self.store.loans.views
+
+    def resident_bytes(self) -> torch.Tensor:
+        store = self.store
+        return store.borrow(store.loans.renew(self.key[1], store.stream()), self.size_bytes)
+
     def lend(self) -> torch.Tensor:
-        store, tensor_id = self.store, self.key[1]
-        address = store.loans.renew(tensor_id, store.stream())
-        if tensor_id not in store.loans.views:
-            weights = store.borrow(address, self.size_bytes).view(self.dtype)
-            store.loans.views[tensor_id] = weights.view(self.shape)
-        return store.loans.views[tensor_id]
+        loans, tensor_id = self.store.loans, self.key[1]
+        if tensor_id in loans.views:
+            loans.renew(tensor_id, self.store.stream())
+        else:
+            loans.views[tensor_id] = self.resident_bytes().view(self.dtype).view(self.shape)
+        return loans.views[tensor_id]
 
     def dtype_of(self, part: int) -> torch.dtype:
         return self.dtype if part == _core.WEIGHTS else torch.float32
