@@ -13,6 +13,7 @@ class Limits(NamedTuple):
     overlapped: float  # as if all I/O could overlap all compute
     # The update needs the norm, and so cannot overlap the backward pass.
     in_turn: float
+    with_disk_cpu: float  # as `overlapped`, with the CPU time that a virtual disk takes
 
 
 class Plane(NamedTuple):
@@ -53,11 +54,15 @@ def least_traffic(job: Step, parameters: float, cache_bytes: float) -> tuple[flo
 
 def limits_of(job: Step, own: Figures, passes: Figures, update_seconds: float) -> Limits:
     """`passes` is one micro-batch in plain PyTorch. Every core counts as busy."""
-    io = [0.0, 0.0]
+    cores = len(os.sched_getaffinity(0))
+    io, stolen = [0.0, 0.0], 0.0
     if job.offload == "nvme":
         traffic = least_traffic(job, own["parameters"], own["host_bytes"])
         io = [part / own["disk_rate"] for part in traffic]
-    both = passes["cpu_seconds"] / len(os.sched_getaffinity(0))
+        stolen = sum(traffic) * own["stolen_per_byte"] / cores
+    both = passes["cpu_seconds"] / cores
     forward = both * (1 - passes["backward_seconds"] / passes["seconds"])
     compute = [update_seconds + forward, job.accumulate * both - forward]
-    return Limits(max(sum(io), sum(compute)), sum(map(max, io, compute)))
+    return Limits(
+        max(sum(io), sum(compute)), sum(map(max, io, compute)), max(sum(io), sum(compute) + stolen)
+    )

@@ -19,7 +19,7 @@ def both(line: Line, name: str, unit: float) -> str:
 
 def cells(line: Line) -> dict[str, str]:
     failed = "".join(f", {name}" for name, holds in line.conditions.items() if not holds)
-    limits = (line.limit_seconds, line.in_turn_seconds)
+    limits = (line.limit_seconds, line.in_turn_seconds, line.with_disk_cpu_seconds)
     disk_shares = map(line.share_of, ("best_disk_rate", "disk_rate"))
     return {
         "Case": line.case,
@@ -30,7 +30,7 @@ def cells(line: Line) -> dict[str, str]:
         "Peak RAM, GiB": both(line, "ram_bytes", 2**30),
         "Disk, GB a step": both(line, "disk_bytes", 1e9),
         "Of fio, best / sustained": " / ".join(f"{share:.0%}" for share in disk_shares if share),
-        "Of the limit, overlapped / in turn": " / ".join(
+        "Of the limit, overlapped / in turn / with the disk's CPU": " / ".join(
             f"{limit / line.own['seconds']:.0%}" for limit in limits if limit
         ),
     }

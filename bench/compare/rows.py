@@ -23,6 +23,7 @@ class Line:
     peer_name: str = "DeepSpeed"
     limit_seconds: float = 0
     in_turn_seconds: float = 0
+    with_disk_cpu_seconds: float = 0
     # The rest of the target, in words, and whether each part holds.
     conditions: dict[str, bool] = field(default_factory=dict)
 

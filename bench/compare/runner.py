@@ -1,5 +1,6 @@
 """Takes each measurement once, in a process of its own, and keeps the figures in a file."""
 
+import functools
 import json
 import math
 import os
@@ -14,6 +15,7 @@ from typing import Any
 from against_fio import SWEEP, Setting, fio_like
 
 from .jobs import Step, Update, llama
+from .stolen_time import stolen_per_byte
 
 Figures = dict[str, float]
 
@@ -110,7 +112,7 @@ class Runner:
         figures = self.time(job)
         if figures["disk_bytes"] and "disk_rate" not in figures:
             figures |= self._disk_rates(figures, job.steps * figures["seconds"])
-        return {"best_disk_rate": math.inf, "disk_rate": math.inf} | figures
+        return {"best_disk_rate": math.inf, "disk_rate": math.inf, "stolen_per_byte": 0} | figures
 
     def time_within(self, job: Step, ram_bytes: float) -> Figures:
         """Overspill with the host_memory that keeps its whole process under `ram_bytes`."""
@@ -153,8 +155,13 @@ class Runner:
             trials = self._fio_settings.get(reads, SWEEP)
             best_first = sorted(((rate(each, 1), each) for each in trials), reverse=True)
             self._fio_settings[reads] = [each for _, each in best_first[:3]]
-            kept_up = rate(best_first[0][1], min(max(seconds, 2), 30))
-        return {"best_disk_rate": max(best_first[0][0], kept_up), "disk_rate": kept_up}
+            best_rate, best = best_first[0]
+            kept_up = rate(best, min(max(seconds, 2), 30))
+            return {
+                "best_disk_rate": max(best_rate, kept_up),
+                "disk_rate": kept_up,
+                "stolen_per_byte": stolen_per_byte(functools.partial(rate, best)),
+            }
 
 
 def median_of(rounds: tuple[Figures, ...]) -> Figures:
