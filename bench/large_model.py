@@ -15,6 +15,7 @@ from typing import Any
 import overspill
 import torch
 import transformers
+from compare import wide_products
 from safetensors.torch import save_file
 
 GIB = 2**30
@@ -113,6 +114,7 @@ def main() -> int:
         num_hidden_layers=options.layers,
         use_cache=False,
     )
+    wide_products.use_where_needed()
     watch = MemoryWatch(daemon=True)
     watch.start()
     torch.manual_seed(0)

@@ -19,6 +19,7 @@ from typing import Any
 import overspill
 import torch
 import torch.distributed as dist
+from compare import wide_products
 from namespaces import Command, cluster_of, run_together
 from torch import nn
 
@@ -210,6 +211,7 @@ def main() -> int:
     if not arguments.as_rank:
         return 0 if launch() else 1
     overspill.init_distributed()
+    wide_products.use_where_needed()
     figures = job(arguments.as_rank)
     (arguments.as_rank / f"{dist.get_rank()}.json").write_text(json.dumps(figures))
     dist.destroy_process_group()
