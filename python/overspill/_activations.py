@@ -5,7 +5,9 @@ checkpoints several times over.
 """
 
 import contextlib
+import itertools
 import sys
+import traceback
 import weakref
 from typing import Any, NamedTuple
 
@@ -70,9 +72,10 @@ class _Kept(NamedTuple):
 
 def _saved_by_checkpoint() -> bool:
     """PyTorch tells a hook nothing of who saves. The reentrant kind is one call further off."""
-    saver = sys._getframe(2)
-    frames = (saver, saver.f_back or saver)
-    return any(frame.f_globals is vars(torch.utils.checkpoint) for frame in frames)
+    pack = sys._getframe(1)
+    # Autograd's own threads have no callers.
+    callers = itertools.islice(traceback.walk_stack(pack), 1, 3)
+    return any(frame.f_globals is vars(torch.utils.checkpoint) for frame, _ in callers)
 
 
 class _Hooks(torch.autograd.graph.saved_tensors_hooks):

@@ -1,6 +1,7 @@
 """Takes a model's parameters into a store."""
 
 import itertools
+import types
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -18,6 +19,13 @@ from ._store import Slot, Store, default_device
 
 def can_page(parameter: Tensor) -> bool:
     return type(parameter) is nn.Parameter and not (parameter.is_meta or parameter.is_sparse)
+
+
+def keep_weights_apart(module: nn.Module) -> None:
+    """On a GPU an RNN would move its weights into one buffer. cuDNN copies them if it has not."""
+    if isinstance(module, nn.RNNBase):
+        # Does nothing, and a pickle of the model loads without Overspill.
+        vars(module)["flatten_parameters"] = types.NoneType
 
 
 def _holds_layers(module: nn.Module) -> bool:
@@ -194,6 +202,7 @@ def adopt(model: nn.Module, groups: dict[Tensor, int], config: Config) -> Store:
             former.close()
     store.drop_abandoned()
     for module in model.modules():
+        keep_weights_apart(module)
         for name, buffer in module.named_buffers(recurse=False):
             # Buffers keep their dtype, but batch norm wants its statistics in that of its weights.
             follows = isinstance(module, _NormBase) and module.affine and buffer.is_floating_point()

@@ -20,6 +20,9 @@ import trl
 
 WORDS, WARMUP_STEPS, LR, DECAY, EPS = 300, 3, 3e-3, 0.1, 1e-6
 CHECKPOINTING = {"gradient_checkpointing": True}
+ON_GPU = torch.cuda.is_available()
+# By default a GPU would cache all of these models.
+GPU_BUDGETS = {"llama": "640KiB", "mixtral": "2304KiB"}
 
 
 def make_inputs(folder):
@@ -52,7 +55,7 @@ def texts(count, seed):
     return ["".join(f" w{n}" for n in row["labels"][:6]) for row in token_rows(count, seed)]
 
 
-def stock_config(stage=3, names_optimizer=False):
+def stock_config(model="llama", stage=3, names_optimizer=False):
     """All "auto", as Hugging Face's manual has it."""
     if not arguments.deepspeed:
         return None
@@ -71,6 +74,10 @@ def stock_config(stage=3, names_optimizer=False):
         },
         "overspill": {"host_memory": "640KiB"},
     }
+    if ON_GPU and stage == 3:
+        config["overspill"]["device_memory"] = GPU_BUDGETS[model]
+    elif ON_GPU:
+        config["overspill"]["device_memory"] = "1280KiB"
     if names_optimizer:
         adam = dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")
         warmup = dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps"], "auto")
@@ -83,7 +90,7 @@ def settings(folder, config, kind=transformers.TrainingArguments, **changes):
     common = {
         "output_dir": str(folder),
         "deepspeed": config,
-        "use_cpu": not config,  # without it, Accelerate finds no ranks on a CPU
+        "use_cpu": not (config or ON_GPU),  # without it, Accelerate finds no ranks on a CPU
         "bf16": False,
         "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": 2,
@@ -157,18 +164,18 @@ class Generating(transformers.TrainerCallback):
         self.tokens = []
 
     def on_step_end(self, args, state, control, model, **kwargs):
-        prompt = torch.tensor([[5, 6, 7]])
+        prompt = torch.tensor([[5, 6, 7]], device=model.device)
         made = model.generate(prompt, max_new_tokens=4, do_sample=False, pad_token_id=0)
         self.tokens.append(made.tolist())
 
 
 def experts(folder):
     """Another Trainer evaluates the model first, so that it moves to a second engine."""
-    chosen, generating = settings(folder, stock_config()), Generating()
+    chosen, generating = settings(folder, stock_config("mixtral")), Generating()
     judge = transformers.Trainer(load("mixtral"), chosen, eval_dataset=token_rows(8, 1))
     before = judge.evaluate()["eval_loss"]
     judge.accelerator.free_memory()
-    chosen = settings(folder, stock_config(), **CHECKPOINTING)
+    chosen = settings(folder, stock_config("mixtral"), **CHECKPOINTING)
     # Accelerate would not wrap a model that it has prepared already in DDP.
     model = judge.model if arguments.deepspeed else load("mixtral")
     trainer = transformers.Trainer(
@@ -193,7 +200,7 @@ def stage2(folder):
 def adapted(folder, **options):
     def make(folder):
         saving = {"save_strategy": "steps", "save_steps": 2}
-        chosen = settings(folder, stock_config(), **saving, **CHECKPOINTING)
+        chosen = settings(folder, stock_config("mixtral"), **saving, **CHECKPOINTING)
         model = load("mixtral")
         if "modules_to_save" in options:
             model.resize_token_embeddings(WORDS + 4, mean_resizing=False)
@@ -245,7 +252,7 @@ def dpo(folder):
         with trl.models.unwrap_model_for_generation(
             trainer.model_wrapped, trainer.accelerator
         ) as m:
-            m.generate(torch.tensor([[5, 6]]), max_new_tokens=2, pad_token_id=0)
+            m.generate(torch.tensor([[5, 6]], device=m.device), max_new_tokens=2, pad_token_id=0)
     return results
 
 
@@ -254,7 +261,7 @@ def loop(folder):
     config = copy.deepcopy(stock_config())
     plugin = config and accelerate.DeepSpeedPlugin(config, gradient_clipping=0.5)
     accelerator = accelerate.Accelerator(
-        deepspeed_plugin=plugin, cpu=not config, gradient_accumulation_steps=2
+        deepspeed_plugin=plugin, cpu=not (config or ON_GPU), gradient_accumulation_steps=2
     )
     model = load()
     adam = torch.optim.AdamW(model.parameters(), LR, eps=EPS, weight_decay=DECAY)

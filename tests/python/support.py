@@ -17,6 +17,7 @@ from torch import Tensor, nn
 # More threads only slow such small models down.
 torch.set_num_threads(1)
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MIB = 2**20
 VOCABULARY = 1031
 ADAM = {"lr": 2e-3, "betas": (0.9, 0.95), "eps": 1e-6, "weight_decay": 0.5}
@@ -51,7 +52,22 @@ def config_for(
     }
 
 
+def with_least_device_memory(model: nn.Module, config: Any) -> Any:
+    """By default a GPU would cache all of a tiny model, however little the host may hold."""
+    budgets = config.get("overspill", {}) if isinstance(config, dict) else {}
+    if "host_memory" not in budgets or "device_memory" in budgets:
+        return config
+    try:
+        start(model, config | {"overspill": budgets | {"device_memory": 1}})
+    except overspill.BudgetError as refusal:
+        least = re.search(r"needs at least (\S+)", str(refusal))[1]
+        return config | {"overspill": budgets | {"device_memory": least}}
+    raise AssertionError("one byte of device memory was enough")
+
+
 def start(model: nn.Module, config: Any, **arguments: Any) -> overspill.Engine:
+    if DEVICE == "cuda":
+        config = with_least_device_memory(model, config)
     return overspill.initialize(model=model, config=config, **arguments)[0]
 
 

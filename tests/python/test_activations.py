@@ -1,13 +1,15 @@
 """Checkpoints' inputs are paged within the budget, and not a bit of the result changes."""
 
+import _thread
 import functools
+import queue
 import weakref
 
 import overspill
 import pytest
 import torch
 import torch.utils.checkpoint
-from overspill import checkpointing
+from overspill import _activations, checkpointing
 from support import MIB, VOCABULARY, assert_same, config_for, llama, masters_of, start
 from torch import nn
 
@@ -76,6 +78,7 @@ def test_the_originals_are_freed(swap, kind, paged):
     engine.backward(loss)
 
 
+@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_hugging_face_checkpointing(swap, reentrant):
     tokens = torch.randint(VOCABULARY, (32, 32))
@@ -85,11 +88,23 @@ def test_hugging_face_checkpointing(swap, reentrant):
 
     engines = engine_for(swap, llama()), engine_for(swap, llama(), **PAGED)
     for engine in engines:
-        engine.activation_checkpointing_enable({"use_reentrant": reentrant})
+        engine.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_same(*(trained(engine, loss_of) for engine in engines))
     disk = engines[1].stats()["disk"]
     planned = disk["weight_bytes"] + disk["gradient_bytes"] + disk["state_bytes"]
     assert disk["peak_bytes"] - planned > tokens.numel() * 64 * 4
+
+
+def test_tensors_may_be_saved_on_a_thread_without_python_frames(swap):
+    """As when a forward pass on a GPU takes a gradient with create_graph."""
+    engine, results = engine_for(swap, Stack(None), **PAGED), queue.SimpleQueue()
+    x = torch.ones(3, device=engine.device, requires_grad=True)
+    hooks = _activations.paging_checkpoints(engine._store)
+    push = torch._C._autograd._push_saved_tensors_default_hooks
+    calls = functools.partial(push, hooks.pack_hook, hooks.unpack_hook), functools.partial(x.sin)
+    _thread.start_new_thread(list, (map(results.put, map(functools.partial.__call__, calls)),))
+    results.get(timeout=30)
+    assert_same(torch.autograd.grad(results.get(timeout=30).sum(), x)[0], x.detach().cos())
 
 
 def test_a_model_without_checkpoints_pages_nothing(swap):

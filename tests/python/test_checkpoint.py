@@ -102,7 +102,7 @@ def test_safetensors_reads_what_plain_adamw_holds(swap, folder):
     plain, engine = mlp(), start(mlp(), config_for(swap))
     adam = torch.optim.AdamW(plain.parameters(), **ADAM)
     for model in (plain, engine):
-        model(torch.ones(200)).sum().backward()
+        model(torch.ones(200, device=next(model.parameters()).device)).sum().backward()
     adam.step()
     engine.step()
     engine.save_checkpoint(folder)

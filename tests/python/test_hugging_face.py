@@ -28,7 +28,8 @@ def runs(request):
             [*python, "-m", "overspill", *job, ours, "--deepspeed", *SCENARIOS],
             [*python, *job, plain, *SCENARIOS],
         ]
-        run_together(commands, 600, **CPU_ONLY, HF_HUB_OFFLINE="1")
+        one_gpu_or_none = CPU_ONLY if request.param > 1 else {"CUDA_VISIBLE_DEVICES": "0"}
+        run_together(commands, 600, **one_gpu_or_none, HF_HUB_OFFLINE="1")
         assert not list(ours.glob("swap/*"))
         yield ours, plain
 

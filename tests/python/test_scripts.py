@@ -14,6 +14,7 @@ from overspill.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from overspill.zero import GatheredParameters
 from support import (
     ADAM,
+    DEVICE,
     Twins,
     assert_same,
     batch_for,
@@ -151,7 +152,7 @@ def test_inference_needs_no_optimizer(swap):
     assert optimizer is None
     assert scheduler is None
     with torch.inference_mode():
-        assert_same(engine(batch_for(engine)), mlp(400)(batch_for(engine)))
+        assert_same(engine(batch_for(engine)), mlp(400).to(engine.device)(batch_for(engine)))
     stats = engine.stats()
     assert stats["disk_read_bytes"] > 0
     assert stats["disk"]["state_bytes"] == 0
@@ -163,10 +164,10 @@ def test_gathered_parameters_have_memory_and_keep_edits(swap, modifier_rank):
     twins.train(1)
     for model in twins:
         with GatheredParameters(model.parameters(), modifier_rank), torch.no_grad():
-            model[0].weight.data.numpy()[3] = 0.25
+            torch.from_dlpack(model[0].weight.data)[3] = 0.25
             model[0].weight[4].mul_(2)
             model[1].weight.mul_(0.5)
-            model[2].bias.data = torch.ones(200)
+            model[2].bias.data = torch.ones(200, device=DEVICE)
             with GatheredParameters([model[0].weight, None]):
                 model[0].weight.data[5] = 0
             saved = safetensors.torch.load(safetensors.torch.save(model.state_dict()))
@@ -202,7 +203,7 @@ def test_a_gathered_parameter_can_be_resized_before_initialize(swap):
     with GatheredParameters(layer.weight, modifier_rank=0):
         grown = layer.weight.data.repeat(2, 1)
         layer.weight.data = grown
-    assert_same(start(layer, config_for(swap))(torch.arange(8)), grown)
+    assert_same(start(layer, config_for(swap))(torch.arange(8, device=DEVICE)), grown)
 
 
 @pytest.mark.parametrize("reach", ["full", "local"])

@@ -8,6 +8,7 @@ import numpy
 import overspill
 import pytest
 import torch
+from overspill._paged import PagedTensor
 from support import Twins, assert_same, config_for, flat, gpt2, loss_of, mlp, start, weights_of
 from torch import nn
 
@@ -206,6 +207,16 @@ MODULES = {
 def test_modules_that_use_weights_in_their_own_way(swap, module):
     torch.manual_seed(0)
     Twins(MODULES[module](), config_for(swap)).train(3)
+
+
+@pytest.mark.parametrize("under_init", [False, True])
+def test_an_rnn_does_not_flatten_its_weights_for_cudnn(swap, monkeypatch, under_init):
+    monkeypatch.setattr(PagedTensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr("torch.backends.cudnn.is_acceptable", lambda tensor: True)
+    with overspill.zero.Init(config=config_for(swap), enabled=under_init):
+        model = nn.LSTM(8, 8)
+    start(model, config_for(swap)).flatten_parameters()
+    assert_same(weights_of(saved_and_loaded(model)), weights_of(model))
 
 
 def test_autocast_sees_each_update(twins):
