@@ -11,6 +11,15 @@ static bool is_stored_as_it_comes(const parcel *p) {
     return !p->add && p->owner->gradient_dtype == p->owner->dtype;
 }
 
+/* What needs only one buffer can fill the scratch, and a GPU's link is faster for large copies. */
+static uint64_t grains_per_delivery(const lanes *all, const parcel *p) {
+    return is_stored_as_it_comes(p) ? grains_per_copy(all, &p->contents) : all->shape.chunk_grains;
+}
+
+static uint64_t delivery_count(const lanes *all, const parcel *p) {
+    return divide_up(grain_count(elements_in(p)), grains_per_delivery(all, p));
+}
+
 /* Sums, squares and seals one of a tensor's grains. `sum` may be `source`, if nothing is added. */
 static void sum_grain(const lanes *all, const tensor *t, uint64_t grain, bool add,
                       const char *source, char *sum, double *squares) {
@@ -29,9 +38,9 @@ static void sum_grain(const lanes *all, const tensor *t, uint64_t grain, bool ad
 static osp_status deliver_task(lane *self, void *context, uint64_t index) {
     const parcel *p = context;
     const tensor *t = p->owner;
-    chunk part = chunk_at(self->all, elements_in(p), index);
+    chunk part = run_at(grains_per_delivery(self->all, p), elements_in(p), index);
     uint64_t first = p->first_grain + part.first_grain;
-    bool as_is = is_stored_as_it_comes(p); /* and so needs only one buffer */
+    bool as_is = is_stored_as_it_comes(p);
     operand source = operand_of(self, &p->contents, part.first_grain, part.grains,
                                 as_is ? plane_in_place(self, &t->gradient, first) : NULL);
     operand sum = operand_of(self, &t->gradient, first, part.grains, as_is ? source.memory : NULL);
@@ -56,7 +65,7 @@ static osp_status deliver_task(lane *self, void *context, uint64_t index) {
 static osp_status deliver_now(pager *self, const tensor *t, plane contents, bool add) {
     parcel whole = {
         .owner = t, .contents = contents, .add = add, .squares = self->squares + t->first_square};
-    return lanes_run(&self->lanes, deliver_task, &whole, 0, chunk_count(&self->lanes, t->elements));
+    return lanes_run(&self->lanes, deliver_task, &whole, 0, delivery_count(&self->lanes, &whole));
 }
 
 /* A second backward pass that the config did not announce: from now on this sum is fp32. */
@@ -134,8 +143,7 @@ static osp_status send_parcel(pager *self, parcel *p, const char *source) {
     TRY(dev->ops->copy(dev, dev->compute_stream, p->contents.ram.memory, source,
                        p->contents.bytes));
     p->work.run = deliver_task;
-    return lanes_submit(&self->lanes, &p->work, 0, chunk_count(&self->lanes, elements_in(p)),
-                        JOB_URGENT);
+    return lanes_submit(&self->lanes, &p->work, 0, delivery_count(&self->lanes, p), JOB_URGENT);
 }
 
 static osp_status send_through_outbox(pager *self, tensor *t, const char *gradient) {
