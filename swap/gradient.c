@@ -7,20 +7,11 @@ static uint64_t elements_in(const parcel *p) {
     return p->contents.bytes / dtype_bytes(p->owner->dtype);
 }
 
-static bool is_stored_as_it_comes(const parcel *p) {
-    return !p->add && p->owner->gradient_dtype == p->owner->dtype;
+static bool is_stored_as_it_comes(const tensor *t) {
+    return !t->has_gradient && t->gradient_dtype == t->dtype;
 }
 
-/* What needs only one buffer can fill the scratch, and a GPU's link is faster for large copies. */
-static uint64_t grains_per_delivery(const lanes *all, const parcel *p) {
-    return is_stored_as_it_comes(p) ? grains_per_copy(all, &p->contents) : all->shape.chunk_grains;
-}
-
-static uint64_t delivery_count(const lanes *all, const parcel *p) {
-    return divide_up(grain_count(elements_in(p)), grains_per_delivery(all, p));
-}
-
-/* Sums, squares and seals one of a tensor's grains. `sum` may be `source`, if nothing is added. */
+/* Sums, squares and seals one of a tensor's grains. */
 static void sum_grain(const lanes *all, const tensor *t, uint64_t grain, bool add,
                       const char *source, char *sum, double *squares) {
     all->kernels->accumulate(&(accumulate_task){
@@ -28,7 +19,7 @@ static void sum_grain(const lanes *all, const tensor *t, uint64_t grain, bool ad
         .sum_dtype = t->gradient_dtype,
         .add = add,
         .source = source,
-        .sum = sum == source ? NULL : sum,
+        .sum = sum,
         .squares = &squares[grain],
         .elements = grain_length(t->elements, grain),
     });
@@ -38,12 +29,10 @@ static void sum_grain(const lanes *all, const tensor *t, uint64_t grain, bool ad
 static osp_status deliver_task(lane *self, void *context, uint64_t index) {
     const parcel *p = context;
     const tensor *t = p->owner;
-    chunk part = run_at(grains_per_delivery(self->all, p), elements_in(p), index);
+    chunk part = chunk_at(self->all, elements_in(p), index);
     uint64_t first = p->first_grain + part.first_grain;
-    bool as_is = is_stored_as_it_comes(p);
-    operand source = operand_of(self, &p->contents, part.first_grain, part.grains,
-                                as_is ? plane_in_place(self, &t->gradient, first) : NULL);
-    operand sum = operand_of(self, &t->gradient, first, part.grains, as_is ? source.memory : NULL);
+    operand source = operand_of(self, &p->contents, part.first_grain, part.grains, NULL);
+    operand sum = operand_of(self, &t->gradient, first, part.grains, NULL);
     operand_fetch(self, &source);
     if (p->add)
         operand_fetch(self, &sum);
@@ -65,7 +54,7 @@ static osp_status deliver_task(lane *self, void *context, uint64_t index) {
 static osp_status deliver_now(pager *self, const tensor *t, plane contents, bool add) {
     parcel whole = {
         .owner = t, .contents = contents, .add = add, .squares = self->squares + t->first_square};
-    return lanes_run(&self->lanes, deliver_task, &whole, 0, delivery_count(&self->lanes, &whole));
+    return lanes_run(&self->lanes, deliver_task, &whole, 0, chunk_count(&self->lanes, t->elements));
 }
 
 /* A second backward pass that the config did not announce: from now on this sum is fp32. */
@@ -113,12 +102,27 @@ static void take_grains(void *context) {
             take_grain(in, grain);
 }
 
-/* The caller would only wait for the lanes, so it works. */
-static void take_in(const pager *self, const tensor *t, const char *source, char *sum,
-                    uint64_t first_grain, uint64_t elements) {
-    intake in = {self, t, source, sum, first_grain, elements, 0};
-    crew_run(take_grains, &in, self->lanes.shape.threads,
-             elements * (dtype_bytes(t->dtype) + dtype_bytes(t->gradient_dtype)));
+/* The device sums and squares some grains of the caller's gradient. */
+static osp_status take_in(const pager *self, const tensor *t, const char *source, char *sum,
+                          uint64_t first_grain, uint64_t elements) {
+    device *dev = self->device;
+    if (dev->is_host) {
+        /* The caller would only wait for the lanes, so it works. */
+        intake in = {self, t, source, sum, first_grain, elements, 0};
+        crew_run(take_grains, &in, self->lanes.shape.threads,
+                 elements * (dtype_bytes(t->dtype) + dtype_bytes(t->gradient_dtype)));
+        return OSP_OK;
+    }
+    double *squares = (double *)self->device_squares.memory + t->first_square + first_grain;
+    return dev->ops->accumulate(dev, &(accumulate_task){
+                                         .source_dtype = t->dtype,
+                                         .sum_dtype = t->gradient_dtype,
+                                         .add = t->has_gradient,
+                                         .source = source,
+                                         .sum = sum,
+                                         .squares = squares,
+                                         .elements = elements,
+                                     });
 }
 
 static osp_status write_sealed_task(lane *self, void *context, uint64_t task) {
@@ -130,20 +134,28 @@ static osp_status write_sealed_task(lane *self, void *context, uint64_t task) {
     return lane_finish_transfers(self);
 }
 
+static osp_status download_task(lane *self, void *context, uint64_t task) {
+    const parcel *p = context;
+    plane home = plane_from(&p->owner->gradient, p->first_grain);
+    return plane_copy_task(self, &(plane_copy){&p->contents, &home}, task);
+}
+
 static osp_status send_parcel(pager *self, parcel *p, const char *source) {
-    const tensor *t = p->owner;
     device *dev = self->device;
-    p->work.context = p;
-    /* The CPU makes the copy itself, so only the write is left for the lanes. */
-    if (dev->is_host && is_stored_as_it_comes(p)) {
-        take_in(self, t, source, p->contents.ram.memory, p->first_grain, elements_in(p));
-        p->work.run = write_sealed_task;
-        return lanes_submit(&self->lanes, &p->work, 0, 1, JOB_URGENT);
+    char *contents = p->contents.ram.memory;
+    uint64_t tasks;
+    if (is_stored_as_it_comes(p->owner)) {
+        /* The device squares it as it makes the copy, so the lanes only move it. */
+        TRY(take_in(self, p->owner, source, contents, p->first_grain, elements_in(p)));
+        p->work.run = dev->is_host ? write_sealed_task : download_task;
+        tasks = dev->is_host ? 1 : plane_copy_tasks(&self->lanes, &p->contents);
+    } else {
+        TRY(dev->ops->copy(dev, dev->compute_stream, contents, source, p->contents.bytes));
+        p->work.run = deliver_task;
+        tasks = chunk_count(&self->lanes, elements_in(p));
     }
-    TRY(dev->ops->copy(dev, dev->compute_stream, p->contents.ram.memory, source,
-                       p->contents.bytes));
-    p->work.run = deliver_task;
-    return lanes_submit(&self->lanes, &p->work, 0, delivery_count(&self->lanes, p), JOB_URGENT);
+    p->work.context = p;
+    return lanes_submit(&self->lanes, &p->work, 0, tasks, JOB_URGENT);
 }
 
 static osp_status send_through_outbox(pager *self, tensor *t, const char *gradient) {
@@ -164,24 +176,6 @@ static osp_status send_through_outbox(pager *self, tensor *t, const char *gradie
     return OSP_OK;
 }
 
-static osp_status sum_in_place(pager *self, const tensor *t, const void *gradient) {
-    device *dev = self->device;
-    if (dev->is_host) {
-        take_in(self, t, gradient, t->gradient.ram.memory, 0, t->elements);
-        return OSP_OK;
-    }
-    return dev->ops->accumulate(
-        dev, &(accumulate_task){
-                 .source_dtype = t->dtype,
-                 .sum_dtype = t->gradient_dtype,
-                 .add = t->has_gradient,
-                 .source = gradient,
-                 .sum = t->gradient.ram.memory,
-                 .squares = (double *)self->device_squares.memory + t->first_square,
-                 .elements = t->elements,
-             });
-}
-
 osp_status gradient_add(pager *self, tensor *t, const void *gradient, void *stream) {
     device *dev = self->device;
     TRY(provide_training(self, t));
@@ -193,9 +187,10 @@ osp_status gradient_add(pager *self, tensor *t, const void *gradient, void *stre
     if (t->elements > 0) {
         bool in_place = device_reaches(dev->is_host, t->gradient.tier);
         TRY(order_compute_after_caller(dev, self->store.event, stream));
-        TRY(in_place ? sum_in_place(self, t, gradient) : send_through_outbox(self, t, gradient));
+        TRY(in_place ? take_in(self, t, gradient, t->gradient.ram.memory, 0, t->elements)
+                     : send_through_outbox(self, t, gradient));
         TRY(order_caller_after_compute(dev, self->store.event, stream));
-        t->squares_on_device = in_place && !dev->is_host;
+        t->squares_on_device = !dev->is_host && (in_place || is_stored_as_it_comes(t));
     }
     t->has_gradient = true;
     return OSP_OK;

@@ -141,7 +141,7 @@ void operand_seal(const lane *self, const operand *run, uint64_t grain) {
     plane_seal(self->all, run->plane, run->first_grain + grain, operand_grain(run, grain));
 }
 
-uint64_t grains_per_copy(const lanes *all, const plane *from) {
+static uint64_t grains_per_copy(const lanes *all, const plane *from) {
     return lane_scratch_bytes(all->shape) / from->grain_bytes;
 }
 

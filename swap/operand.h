@@ -47,6 +47,5 @@ typedef struct {
     const plane *from, *to;
 } plane_copy;
 
-uint64_t grains_per_copy(const lanes *all, const plane *from);
 uint64_t plane_copy_tasks(const lanes *all, const plane *from);
 osp_status plane_copy_task(lane *self, void *context, uint64_t task);

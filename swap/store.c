@@ -183,3 +183,16 @@ plane plane_over(char *memory, uint64_t elements, size_t element_bytes) {
         .ram.memory = memory,
     };
 }
+
+plane plane_from(const plane *whole, uint64_t grain) {
+    plane rest = *whole;
+    uint64_t skipped_bytes = grain * whole->grain_bytes;
+    rest.bytes -= skipped_bytes;
+    if (whole->tier == OSP_TIER_DISK) {
+        rest.offset += skipped_bytes;
+        rest.checksums += grain;
+    } else {
+        rest.ram.memory += skipped_bytes;
+    }
+    return rest;
+}

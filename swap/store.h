@@ -58,6 +58,8 @@ void plane_destroy(store *self, plane *doomed);
 
 /* A plane over device memory that something else owns. */
 plane plane_over(char *memory, uint64_t elements, size_t element_bytes);
+/* A view of a plane from one of its grains on, which owns nothing either. */
+plane plane_from(const plane *whole, uint64_t grain);
 
 /* Of a plane that is not on disk. NULL if it has no memory. */
 static inline char *plane_grain(const plane *source, uint64_t grain) {

@@ -73,11 +73,7 @@ static inline uint64_t chunk_count(const lanes *all, uint64_t elements) {
     return divide_up(grain_count(elements), all->shape.chunk_grains);
 }
 
-static inline chunk run_at(uint64_t run_grains, uint64_t elements, uint64_t index) {
-    uint64_t first = index * run_grains;
-    return (chunk){first, size_min(run_grains, grain_count(elements) - first)};
-}
-
 static inline chunk chunk_at(const lanes *all, uint64_t elements, uint64_t index) {
-    return run_at(all->shape.chunk_grains, elements, index);
+    uint64_t first = index * all->shape.chunk_grains;
+    return (chunk){first, size_min(all->shape.chunk_grains, grain_count(elements) - first)};
 }
