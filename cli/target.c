@@ -70,6 +70,12 @@ static uint64_t own_gpu_bytes(void) {
     return bytes;
 }
 
+/* A core with only AVX2 has half the width, and no bf16 products. */
+static double core_flops(const plan_question *asked) {
+    bool is_narrow = !asked->cores && strcmp(kernels_find(NULL)->name, "avx2") == 0;
+    return is_narrow ? CORE_FLOPS / 4 : CORE_FLOPS;
+}
+
 target_machine target_survey(const plan_question *asked, const swap_settings *settings,
                              uint64_t ranks_per_node) {
     uint64_t gpu_bytes = asked->gpu_bytes ? asked->gpu_bytes : own_gpu_bytes();
@@ -87,7 +93,7 @@ target_machine target_survey(const plan_question *asked, const swap_settings *se
         .disk_bytes = asked->disk_bytes,
         .flops = asked->flops > 0 ? asked->flops
                  : gpu_bytes      ? GPU_FLOPS
-                                  : CORE_FLOPS * (double)cores / sharers,
+                                  : core_flops(asked) * (double)cores / sharers,
         .memory_rate = fmin(NODE_MEMORY_RATE, CORE_MEMORY_RATE * (double)cores) / sharers,
         .copy_rate = COPY_RATE,
     };
