@@ -21,6 +21,7 @@ class Step(NamedTuple):
     lora: bool = False
     state: str = "exact"
     host_bytes: int = 0
+    device_bytes: int = 0
     steps: int = 3
     wanted_seconds: float = 0  # choose `tokens` so that a step takes this long
 

@@ -34,7 +34,11 @@ def make_config(job: Step, folder: Path) -> dict[str, Any]:
     for part in ("offload_param", "offload_optimizer"):
         zero[part] = {"device": job.offload, "nvme_path": str(folder), "pin_memory": True}
     if job.engine == "overspill":
-        config["overspill"] = {"state": job.state, "host_memory": job.host_bytes or "auto"}
+        config["overspill"] = {
+            "state": job.state,
+            "host_memory": job.host_bytes or "auto",
+            "device_memory": job.device_bytes or "auto",
+        }
     elif job.offload == "nvme":
         # The leanest settings found that run: with its defaults DeepSpeed runs out of swap buffers.
         unit = int(1e7 * (job.width / FULL_WIDTH) ** 2)
@@ -161,6 +165,9 @@ def measure(job: Step, folder: Path) -> dict[str, float]:
     before = counters()
     times = [train_step(engine, job) for _ in range(job.steps)]
     figures |= {name: (now - before[name]) / job.steps for name, now in counters().items()}
+    if torch.cuda.is_available():
+        free, total = torch.cuda.mem_get_info()
+        figures["gpu_bytes"] = total - free
     return figures | {
         "seconds": statistics.median(whole for whole, _ in times),
         "backward_seconds": statistics.median(backward for _, backward in times),
