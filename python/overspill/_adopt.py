@@ -12,6 +12,7 @@ from . import _core
 from ._config import DTYPE_CODES, Config
 from ._distributed import from_all_ranks
 from ._errors import InputError, RankError, UnsupportedError
+from ._loans import allow_looking
 from ._paged import PagedTensor, is_whole, page_in_place
 from ._progress import Progress
 from ._store import Slot, Store, default_device
@@ -21,11 +22,15 @@ def can_page(parameter: Tensor) -> bool:
     return type(parameter) is nn.Parameter and not (parameter.is_meta or parameter.is_sparse)
 
 
-def keep_weights_apart(module: nn.Module) -> None:
+def suit_cudnn(module: nn.Module, parameters: Iterable[Tensor]) -> None:
     """On a GPU an RNN would move its weights into one buffer. cuDNN copies them if it has not."""
     if isinstance(module, nn.RNNBase):
         # Does nothing, and a pickle of the model loads without Overspill.
         vars(module)["flatten_parameters"] = types.NoneType
+        # PyTorch looks for that buffer in a weight's storage, without dispatch.
+        for parameter in parameters:
+            if parameter.is_cuda:
+                allow_looking(parameter)
 
 
 def _holds_layers(module: nn.Module) -> bool:
@@ -202,7 +207,7 @@ def adopt(model: nn.Module, groups: dict[Tensor, int], config: Config) -> Store:
             former.close()
     store.drop_abandoned()
     for module in model.modules():
-        keep_weights_apart(module)
+        suit_cudnn(module, module.parameters(recurse=False))
         for name, buffer in module.named_buffers(recurse=False):
             # Buffers keep their dtype, but batch norm wants its statistics in that of its weights.
             follows = isinstance(module, _NormBase) and module.affine and buffer.is_floating_point()

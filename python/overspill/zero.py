@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from ._adopt import can_page, keep_weights_apart
+from ._adopt import can_page, suit_cudnn
 from ._config import Config, ConfigSource
 from ._errors import UnsupportedError
 from ._gathered import GatheredParameters
@@ -82,7 +82,7 @@ class Init(ContextDecorator):
         if dtype != parameter.dtype:
             slot.built_as = parameter.dtype
         page_in_place(parameter, slot, parameter)
-        keep_weights_apart(module)
+        suit_cudnn(module, [parameter])
         if self._bar is not None:
             self._bar.update(parameter.numel())
 

@@ -164,7 +164,7 @@ def round_trip_of_large_tensor():
     model.weight.data = values.clone()
     engine = overspill.initialize(model=model, config=config_of(Case(3, "cpu"), ""))[0]
     read = overspill.utils.safe_get_full_fp32_param(model.weight)
-    same = torch.equal(read, values) and torch.equal(model.weight + 0, values)
+    same = torch.equal(read.cpu(), values) and torch.equal((model.weight + 0).cpu(), values)
     engine.close()
     return same
 

@@ -4,7 +4,7 @@ import copy
 import re
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +91,12 @@ def gpt2() -> nn.Module:
 def mlp(width: int = 200, depth: int = 3) -> nn.Sequential:
     torch.manual_seed(0)
     return nn.Sequential(*(nn.Linear(width, width) for _ in range(depth)))
+
+
+def drawn_on_device(build: Callable[[], nn.Module]) -> nn.Module:
+    """zero.Init takes its random numbers from the device's generator."""
+    with torch.device(DEVICE):
+        return build()
 
 
 def batch_for(model: nn.Module, seed: int = 0) -> Tensor:

@@ -8,7 +8,7 @@ import overspill
 import pytest
 import torch
 from overspill import BudgetError, InputError, StorageError, UnsupportedError
-from support import Twins, assert_same, config_for, mlp, start, train, weights_of
+from support import Twins, assert_same, config_for, drawn_on_device, mlp, start, train, weights_of
 from torch import nn
 
 
@@ -77,7 +77,7 @@ def test_a_model_from_zero_init_survives_a_refusal(swap):
         model = mlp()
     with pytest.raises(BudgetError):
         start(model, config_for(swap, overspill={"device_memory": "8KiB"}))
-    assert_same(weights_of(model), weights_of(mlp()))
+    assert_same(weights_of(model), weights_of(drawn_on_device(mlp)))
     train(start(model, config_for(swap)))
 
 

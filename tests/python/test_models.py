@@ -13,6 +13,7 @@ from support import (
     Twins,
     assert_same,
     config_for,
+    drawn_on_device,
     flat,
     gpt2,
     llama,
@@ -212,8 +213,10 @@ def parametrized():
 
 
 class Lookup(nn.Embedding):
+    """With indices in two dimensions, PyTorch's renorm on a GPU races with itself."""
+
     def forward(self, x):
-        return super().forward(x.argsort()) * x[..., None]
+        return super().forward(x.argsort().flatten()) * x.view(-1, 1)
 
 
 def statistics_as_parameters():
@@ -254,7 +257,7 @@ def test_built_under_zero_init(swap, name):
     for enabled in (False, True):
         torch.manual_seed(0)
         with overspill.zero.Init(config_dict_or_path=config, enabled=enabled):
-            model = build()
+            model = drawn_on_device(build)
         engine = start(model, config)
         torch.manual_seed(0)
         engine.backward(loss(engine))

@@ -19,11 +19,13 @@ from support import (
     assert_same,
     batch_for,
     config_for,
+    drawn_on_device,
     loss_of,
     mlp,
     start,
     train,
     weights_of,
+    with_least_device_memory,
 )
 from torch.utils.data import DistributedSampler
 
@@ -69,14 +71,14 @@ def test_a_model_is_built_before_the_trainer_fills_in_the_config(swap):
         model = mlp()
     with pytest.raises(InputError, match=r"Trainer.*gradient_clipping, .*total_num_steps"):
         start(model, config)
-    assert_same(weights_of(start(model, config_for(swap))), weights_of(mlp()))
+    assert_same(weights_of(start(model, config_for(swap))), weights_of(drawn_on_device(mlp)))
 
 
 def test_zero_init_needs_no_config(swap):
     with overspill.zero.Init(remote_device="cpu"):
         model = mlp()
     assert "paged" in repr(model[0].bias)
-    assert_same(weights_of(start(model, config_for(swap))), weights_of(mlp()))
+    assert_same(weights_of(start(model, config_for(swap))), weights_of(drawn_on_device(mlp)))
 
 
 def accumulate(twins, backward, count):
@@ -148,6 +150,7 @@ def test_accelerates_swap_of_the_optimizer_keeps_the_scheduler(swap):
 def test_inference_needs_no_optimizer(swap):
     # Trainer leaves the scheduler in the config when it takes the optimizer out.
     config = config_for(swap, optimizer=None, scheduler={"type": "WarmupLR"})
+    config = with_least_device_memory(mlp(400), config)
     engine, optimizer, _, scheduler = overspill.initialize(model=mlp(400), config=config)
     assert optimizer is None
     assert scheduler is None

@@ -4,10 +4,12 @@ import overspill
 import pytest
 import torch
 from support import (
+    DEVICE,
     MIB,
     PRECISIONS,
     assert_same,
     config_for,
+    drawn_on_device,
     gpt2,
     llama,
     masters_of,
@@ -32,9 +34,9 @@ def assert_train_alike(built, plain, config):
 def test_same_as_a_plain_build(swap, build, dtype):
     config = config_for(swap, dtype)
     with overspill.zero.Init(config_dict_or_path=config):
-        model = build()
+        model = drawn_on_device(build)
     assert (model.lm_head.weight is model.get_input_embeddings().weight) == (build is gpt2)
-    assert_train_alike(model, build(), config)
+    assert_train_alike(model, drawn_on_device(build), config)
 
 
 def test_layers_made_by_copying(swap):
@@ -44,9 +46,9 @@ def test_layers_made_by_copying(swap):
         return nn.TransformerEncoder(layer, 2)
 
     with overspill.zero.Init(config=config_for(swap)):
-        model = build()
+        model = drawn_on_device(build)
     assert not any(type(p) is nn.Parameter for p in model.parameters())
-    assert_train_alike(model, build(), config_for(swap))
+    assert_train_alike(model, drawn_on_device(build), config_for(swap))
 
 
 @pytest.mark.parametrize(
@@ -57,7 +59,7 @@ def test_layers_made_by_copying(swap):
 def test_the_config_given_to_initialize_wins(swap, change):
     with overspill.zero.Init(config=config_for(swap)):
         model = gpt2()
-    assert_train_alike(model, gpt2(), config_for(swap, **change))
+    assert_train_alike(model, drawn_on_device(gpt2), config_for(swap, **change))
 
 
 @pytest.mark.parametrize("build", [llama, gpt2])
@@ -66,7 +68,7 @@ def test_from_pretrained_and_resizing(swap, tmp_path, build):
     saved.save_pretrained(tmp_path)
 
     def load():
-        model = type(saved).from_pretrained(tmp_path)
+        model = type(saved).from_pretrained(tmp_path).to(DEVICE)
         torch.manual_seed(0)
         model.resize_token_embeddings(1100, mean_resizing=False)
         return model
