@@ -36,6 +36,9 @@ def build_llama(width: int, layers: int) -> Any:
     }
     with torch.device(DEVICE):
         model: Any = transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape))
+    # Overspill's masters start from the bf16 weights, so FSDP2's must, for the losses to compare.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16().float()
     model.cpu()
     torch.cuda.empty_cache()
     return model
