@@ -24,6 +24,7 @@ class Step(NamedTuple):
     device_bytes: int = 0
     steps: int = 3
     wanted_seconds: float = 0  # choose `tokens` so that a step takes this long
+    then_passes: bool = False  # also time the model's passes in plain PyTorch, for the limit
 
 
 class Update(NamedTuple):

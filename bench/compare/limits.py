@@ -52,16 +52,16 @@ def least_traffic(job: Step, parameters: float, cache_bytes: float) -> tuple[flo
     return update, other
 
 
-def limits_of(job: Step, own: Figures, passes: Figures, update_seconds: float) -> Limits:
-    """`passes` is one micro-batch in plain PyTorch. Every core counts as busy."""
+def limits_of(job: Step, own: Figures, update_seconds: float) -> Limits:
+    """Every core counts as busy."""
     cores = len(os.sched_getaffinity(0))
     io, stolen = [0.0, 0.0], 0.0
     if job.offload == "nvme":
         traffic = least_traffic(job, own["parameters"], own["host_bytes"])
         io = [part / own["disk_rate"] for part in traffic]
         stolen = sum(traffic) * own["stolen_per_byte"] / cores
-    both = passes["cpu_seconds"] / cores
-    forward = both * (1 - passes["backward_seconds"] / passes["seconds"])
+    both = own["passes_cpu_seconds"] / cores
+    forward = both * (1 - own["passes_backward_seconds"] / own["passes_seconds"])
     compute = [update_seconds + forward, job.accumulate * both - forward]
     return Limits(
         max(sum(io), sum(compute)), sum(map(max, io, compute)), max(sum(io), sum(compute) + stolen)

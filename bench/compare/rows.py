@@ -44,10 +44,10 @@ def scaled(runner: Runner, parameters: float) -> float:
     return parameters * runner.parameters / FULL_PARAMETERS
 
 
-def limits(runner: Runner, job: Step, own: Figures, passes: Figures) -> Limits:
+def limits(runner: Runner, job: Step, own: Figures) -> Limits:
     kernel = runner.kernel(job.state)
-    update_seconds = kernel["seconds"] * passes["parameters"] / kernel["parameters"]
-    return limits_of(job, own, passes, 0 if job.lora else update_seconds)
+    update_seconds = kernel["seconds"] * own["parameters"] / kernel["parameters"]
+    return limits_of(job, own, 0 if job.lora else update_seconds)
 
 
 def time_deepspeed(runner: Runner, job: Step) -> Figures:
@@ -59,10 +59,11 @@ def against_deepspeed(
 ) -> Line:
     peer = time_deepspeed(runner, job)
     ram_bytes = ram_share * peer["ram_bytes"]
-    on_disk = job.offload == "nvme"
-    own = runner.time_within(job, ram_bytes) if on_disk else runner.time(job)
-    passes = runner.time(Step("passes", job.width, job.layers, lora=job.lora))
-    line = Line(case, target, own, peer, "DeepSpeed", *limits(runner, job, own, passes))
+    if job.offload == "nvme":
+        own = runner.time_within(job, ram_bytes)
+    else:
+        own = runner.time(job._replace(then_passes=True))
+    line = Line(case, target, own, peer, "DeepSpeed", *limits(runner, job, own))
     line.conditions["RAM"] = own["ram_bytes"] <= ram_bytes
     return line
 
@@ -115,9 +116,9 @@ def start_up(runner: Runner) -> list[Line]:
     return [Line("start-up to the end of the second update", 2, own, peer)]
 
 
-def against_limit(runner: Runner, case: str, job: Step, passes: Figures) -> Line:
-    own = runner.time_beside_fio(job) | {"host_bytes": job.host_bytes}
-    least = limits(runner, job, own, passes)
+def against_limit(runner: Runner, case: str, job: Step) -> Line:
+    own = runner.time_beside_fio(job._replace(then_passes=True)) | {"host_bytes": job.host_bytes}
+    least = limits(runner, job, own)
     case = f"{case} ({job.tokens} tokens)"
     return Line(case, 1 / 1.1, own, {"seconds": least.overlapped}, "limit", *least)
 
@@ -128,11 +129,10 @@ def overlap(runner: Runner) -> list[Line]:
     io_seconds = short["disk_bytes"] / short["best_disk_rate"]
     passes = runner.time(job._replace(engine="passes", wanted_seconds=round(io_seconds, 2)))
     job = job._replace(tokens=int(passes["tokens"]), host_bytes=int(short["host_bytes"]))
-    even = against_limit(runner, "compute as long as I/O", job, passes)
+    even = against_limit(runner, "compute as long as I/O", job)
 
     job = job._replace(tokens=3 * job.tokens, steps=2)
-    passes = runner.time(job._replace(engine="passes", host_bytes=0))
-    return [even, against_limit(runner, "three times that compute", job, passes)]
+    return [even, against_limit(runner, "three times that compute", job)]
 
 
 def all_fits(runner: Runner) -> list[Line]:

@@ -121,7 +121,7 @@ class Runner:
         for margin in (0.02, 0.01):
             overhead = figures["ram_bytes"] - figures["host_peak_bytes"]
             host_bytes = max(LEAST_HOST_BYTES, int(ram_bytes * (1 - margin) - overhead))
-            job = job._replace(host_bytes=host_bytes)
+            job = job._replace(host_bytes=host_bytes, then_passes=True)
             figures = self.time(job)
             if figures["ram_bytes"] <= ram_bytes:
                 break

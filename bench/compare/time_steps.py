@@ -4,6 +4,7 @@ An interval runs from one `step()` to the next, so it holds exactly one update, 
 """
 
 import contextlib
+import copy
 import importlib
 import json
 import statistics
@@ -78,12 +79,10 @@ class Plain:
 
     device = "cpu"
 
-    def __init__(self, job: Step) -> None:
-        torch.set_default_dtype(torch.float32 if job.offload == "none" else torch.bfloat16)
-        self.module = add_adapters(job, build_llama(job))
+    def __init__(self, module: Any, updates: bool) -> None:
+        self.module, self.updates = module, updates
         self.weights = [p for p in self.module.parameters() if p.requires_grad]
         self.optimizer = torch.optim.AdamW(self.weights, fused=True, **ADAM)
-        self.updates = job.engine == "torch"
 
     def __call__(self, **batch: torch.Tensor) -> Any:
         return self.module(**batch)
@@ -102,7 +101,8 @@ def open_engine(job: Step, folder: Path) -> Any:
     if job.offload != "none":
         wide_products.use_where_needed()
     if job.engine in ("torch", "passes"):
-        return Plain(job)
+        torch.set_default_dtype(torch.float32 if job.offload == "none" else torch.bfloat16)
+        return Plain(add_adapters(job, build_llama(job)), updates=job.engine == "torch")
     library = importlib.import_module(job.engine)
     if job.engine == "deepspeed":
         library.init_distributed(init_method=(folder / "ranks").as_uri(), rank=0, world_size=1)
@@ -140,6 +140,24 @@ def train_step(engine: Any, job: Step) -> tuple[float, float]:
     return time.perf_counter() - start, backward_seconds
 
 
+def time_steps(engine: Any, job: Step) -> dict[str, float]:
+    before = counters()
+    times = [train_step(engine, job) for _ in range(job.steps)]
+    return {name: (now - before[name]) / job.steps for name, now in counters().items()} | {
+        "seconds": statistics.median(whole for whole, _ in times),
+        "backward_seconds": statistics.median(backward for _, backward in times),
+    }
+
+
+def time_passes(engine: Any, job: Step) -> dict[str, float]:
+    """Of one micro-batch, at once: a shared CPU's speed drifts by half within minutes."""
+    plain = Plain(copy.deepcopy(engine.module), updates=False)
+    engine.close()
+    job = job._replace(accumulate=1, steps=3)
+    train_step(plain, job)
+    return {f"passes_{name}": value for name, value in time_steps(plain, job).items()}
+
+
 def measure(job: Step, folder: Path) -> dict[str, float]:
     torch.manual_seed(0)
     with torch.device("meta"):
@@ -162,19 +180,13 @@ def measure(job: Step, folder: Path) -> dict[str, float]:
         factor = min(8, job.wanted_seconds / train_step(engine, job)[0])
         job = job._replace(tokens=32 * max(1, round(job.tokens * factor / 32)))
 
-    before = counters()
-    times = [train_step(engine, job) for _ in range(job.steps)]
-    figures |= {name: (now - before[name]) / job.steps for name, now in counters().items()}
+    figures |= time_steps(engine, job) | {"tokens": job.tokens}
+    # Not getrusage, whose peak includes that of the process which started this one.
+    figures["ram_bytes"] = 1024 * proc_number("status", "VmHWM")
     if torch.cuda.is_available():
         free, total = torch.cuda.mem_get_info()
         figures["gpu_bytes"] = total - free
-    return figures | {
-        "seconds": statistics.median(whole for whole, _ in times),
-        "backward_seconds": statistics.median(backward for _, backward in times),
-        "tokens": job.tokens,
-        # Not getrusage, whose peak includes that of the process which started this one.
-        "ram_bytes": 1024 * proc_number("status", "VmHWM"),
-    }
+    return figures | (time_passes(engine, job) if job.then_passes else {})
 
 
 if __name__ == "__main__":

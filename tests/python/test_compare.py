@@ -39,9 +39,9 @@ def test_least_traffic_a_parameter(changes, cached, moved):
 def test_the_backward_pass_cannot_hide_behind_the_update(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda process: {0, 1})
     own = {"parameters": 1e9, "host_bytes": 4e9, "disk_rate": 5e9, "stolen_per_byte": 0.2e-9}
-    passes = {"seconds": 2, "backward_seconds": 1.5, "cpu_seconds": 4}
+    own |= {"passes_seconds": 2, "passes_backward_seconds": 1.5, "passes_cpu_seconds": 4}
     # The update moves 15 GB and the backward pass 2.
-    assert limits.limits_of(llama(1e9), own, passes, 1) == pytest.approx((3.4, 3 + 1.5, 3 + 1.7))
+    assert limits.limits_of(llama(1e9), own, 1) == pytest.approx((3.4, 3 + 1.5, 3 + 1.7))
 
 
 def test_a_fast_row_that_takes_too_much_memory_is_missed():
