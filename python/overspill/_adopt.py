@@ -12,8 +12,7 @@ from . import _core
 from ._config import DTYPE_CODES, Config
 from ._distributed import from_all_ranks
 from ._errors import InputError, RankError, UnsupportedError
-from ._loans import allow_looking
-from ._paged import PagedTensor, is_whole, page_in_place
+from ._paged import PagedTensor, allow_looking, is_whole, page_in_place
 from ._progress import Progress
 from ._store import Slot, Store, default_device
 
@@ -29,8 +28,7 @@ def suit_cudnn(module: nn.Module, parameters: Iterable[Tensor]) -> None:
         vars(module)["flatten_parameters"] = types.NoneType
         # PyTorch looks for that buffer in a weight's storage, without dispatch.
         for parameter in parameters:
-            if parameter.is_cuda:
-                allow_looking(parameter)
+            allow_looking(parameter)
 
 
 def _holds_layers(module: nn.Module) -> bool:

@@ -28,12 +28,6 @@ def forbid_access(tensor: Tensor, message: str) -> None:
     torch._C._set_storage_data_ptr_access_error_msg(_storage_of(tensor), message)
 
 
-def allow_looking(tensor: Tensor) -> None:
-    """Its storage can be compared with others again. `data_ptr()` in C++ is still an error."""
-    torch._C._clear_storage_data_ptr_access_error_msg(_storage_of(tensor))
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
-
-
 def may_borrow(caller: FrameType | None) -> bool:
     """Autograd's own threads have no caller. Hooks would hide a stale graph from its check."""
     if not (_CAN_REDIRECT and caller and caller.f_globals is _LINEAR_LAYERS):

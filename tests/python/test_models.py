@@ -397,3 +397,12 @@ def test_compile(swap, whole):
     for _ in range(2):
         torch.testing.assert_close(*map(loss_of, twins))
         twins.train(1)
+
+
+def test_cudnn_may_look_at_a_recurrent_layers_storage(swap):
+    """It makes a tensor over the first weight's storage, and copies if that is too short."""
+    weight = start(nn.GRU(WIDTH, 96), config_for(swap)).module.weight_ih_l0
+    over = torch.empty(0, device=weight.device).set_(torch.Tensor.untyped_storage(weight))
+    assert over.numel() == weight.numel()
+    with pytest.raises(RuntimeError, match="data pointer"):
+        over.data_ptr()
