@@ -242,11 +242,12 @@ class Engine(nn.Module):
     def wait(self) -> None:
         """Finishes the background update. Needed only to time a step."""
         _core.wait(self._store.handle)
+        self._store.calm = None
 
     def destroy(self) -> None:
         """Ends training. As in DeepSpeed the model keeps its weights, so memory and disk are
         freed when it is initialised again or dropped."""
-        self._store.retired = True
+        self._store.retired, self._store.calm = True, None
 
     def close(self) -> None:
         """Frees memory and disk now. The model's weights go with them."""

@@ -136,6 +136,8 @@ class PagedAdam(torch.optim.Optimizer):
             # So that autograd refuses a graph that saved the old weights, as it does without us.
             torch.autograd.graph.increment_version(changing)
             torch.clear_autocast_cache()
+            if self._store.updates_beside_passes:
+                self._store.calm = _core.calm_openmp_threads()
         if self._original:
             # A scheduler warns unless it sees that its optimizer has stepped.
             self._original._opt_called = True  # type: ignore[attr-defined]

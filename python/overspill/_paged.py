@@ -209,6 +209,7 @@ def take_gradient(parameter: Tensor) -> None:
         gradient = plain(gradient).detach().to_dense()
     if gradient.dtype is not slot.dtype or not gradient.is_contiguous():
         gradient = gradient.detach().to(slot.dtype).contiguous()
+    slot.store.calm = None
     _core.grad_add(*slot.key, gradient.data_ptr(), slot.store.stream())
     slot.factors.add(slot.store.backward_factor)
     slot.store.sync_after_backward()

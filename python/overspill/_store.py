@@ -51,6 +51,7 @@ class Store:
         self.handle = _core.open(config.handle, *self._place, communicator())
         self.loans = Loans(self.handle)
         _open_stores.add(self)
+        self.calm: object = None  # held from a step until the next gradient
         self.forward_depth = 0
         self.backward_is_ours = False
         self.backward_factor: float | None = None  # by which `scale` multiplied the loss in hand
@@ -71,6 +72,12 @@ class Store:
 
     def swap_folder(self) -> str | None:
         return _core.stats(self.handle)["swap_folder"]  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def updates_beside_passes(self) -> bool:
+        """Whether the update and the next forward pass share the cores. Ask after a step."""
+        stats = _core.stats(self.handle)
+        return not self._on_gpu and any(stats[tier]["state_bytes"] for tier in ("host", "disk"))
 
     def may_lease(self) -> bool:
         """Quantised weights are for the passes only. Whatever else looks must see exact ones."""
@@ -146,6 +153,7 @@ class Store:
             raise RuntimeError("the engine is in use, so it cannot be closed")
         for tensor_id in [*self.loans.views]:
             self.loans.recall(tensor_id, "its Overspill engine has been closed")
+        self.calm = None
         _core.close(self.handle)
 
 

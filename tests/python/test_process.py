@@ -210,3 +210,29 @@ def test_a_long_run_holds_no_more_than_a_short_one(swap):
     assert max(memory_kib) - memory_kib[0] < 1024
     assert max(descriptors[4:]) <= max(descriptors[:4])
     assert max(threads[4:]) <= max(threads[:4])
+
+
+def test_an_idle_openmp_team_lasts_from_a_step_to_the_next_gradient(swap):
+    script = """
+import time
+def threads():
+    names = Path("/proc/self/task").glob("*/comm")
+    return sum(not name.read_text().startswith("iou-") for name in names)
+def await_threads(count):
+    for _ in range(2000):
+        with contextlib.suppress(OSError):
+            if threads() == count:
+                return print("seen")
+        time.sleep(0.01)
+torch.set_num_threads(2)
+torch.ones(MIB).add_(1)
+engine = start(mlp(), config_for(swap))
+engine.backward(loss_of(engine))
+before = threads()
+for end in (lambda: engine.backward(loss_of(engine)), engine.wait):
+    engine.step()
+    await_threads(before + 2)
+    end()
+    await_threads(before)
+"""
+    assert spawn(swap, "import contextlib" + script).communicate()[0].split() == ["seen"] * 4
