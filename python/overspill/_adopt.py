@@ -1,7 +1,6 @@
 """Takes a model's parameters into a store."""
 
 import itertools
-import types
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -12,23 +11,14 @@ from . import _core
 from ._config import DTYPE_CODES, Config
 from ._distributed import from_all_ranks
 from ._errors import InputError, RankError, UnsupportedError
-from ._paged import PagedTensor, allow_looking, is_whole, page_in_place
+from ._paged import PagedTensor, is_whole, page_in_place
 from ._progress import Progress
+from ._recurrent import keep_weights_apart
 from ._store import Slot, Store, default_device
 
 
 def can_page(parameter: Tensor) -> bool:
     return type(parameter) is nn.Parameter and not (parameter.is_meta or parameter.is_sparse)
-
-
-def suit_cudnn(module: nn.Module, parameters: Iterable[Tensor]) -> None:
-    """On a GPU an RNN would move its weights into one buffer. cuDNN copies them if it has not."""
-    if isinstance(module, nn.RNNBase):
-        # Does nothing, and a pickle of the model loads without Overspill.
-        vars(module)["flatten_parameters"] = types.NoneType
-        # PyTorch looks for that buffer in a weight's storage, without dispatch.
-        for parameter in parameters:
-            allow_looking(parameter)
 
 
 def _holds_layers(module: nn.Module) -> bool:
@@ -205,7 +195,7 @@ def adopt(model: nn.Module, groups: dict[Tensor, int], config: Config) -> Store:
             former.close()
     store.drop_abandoned()
     for module in model.modules():
-        suit_cudnn(module, module.parameters(recurse=False))
+        keep_weights_apart(module, store.device)
         for name, buffer in module.named_buffers(recurse=False):
             # Buffers keep their dtype, but batch norm wants its statistics in that of its weights.
             follows = isinstance(module, _NormBase) and module.affine and buffer.is_floating_point()

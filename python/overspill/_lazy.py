@@ -114,15 +114,13 @@ class LazyTensor(Tensor):
 
     @staticmethod
     def __new__(cls: type[_Lazy], source: Source, recipe: Recipe) -> _Lazy:
-        self = cls.blank(recipe, source.slot.store.device)
+        self = Tensor._make_wrapper_subclass(
+            cls, *recipe[:3], dtype=recipe.dtype, device=source.slot.store.device
+        )
         # C++ that gets round dispatch, as after `other.data = self`, would read address 0.
         forbid_access(self, NO_MEMORY)
         self._source, self._recipe = source, recipe
         return self
-
-    @classmethod
-    def blank(cls: type[_Lazy], recipe: Recipe, device: torch.device) -> _Lazy:
-        return Tensor._make_wrapper_subclass(cls, *recipe[:3], dtype=recipe.dtype, device=device)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

@@ -188,15 +188,6 @@ def page_in_place(parameter: Tensor, slot: Slot, values: Tensor) -> None:
     slot.store.note_paged_out(slot.size_bytes)
 
 
-def allow_looking(parameter: Tensor) -> None:
-    """Gives it a storage that can be compared with others. `data_ptr()` in C++ stays an error."""
-    assert isinstance(parameter, PagedTensor)
-    with torch.inference_mode(False):
-        blank = PagedTensor.blank(parameter._recipe, parameter.device)
-    torch._C._set_throw_on_mutable_data_ptr(blank)
-    _tensor_data.__set__(parameter, blank)
-
-
 def take_gradient(parameter: Tensor) -> None:
     """Moves the gradient that autograd has just left on a parameter into the engine."""
     gradient = _autograd_grad.__get__(parameter)

@@ -7,12 +7,13 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from ._adopt import can_page, suit_cudnn
+from ._adopt import can_page
 from ._config import Config, ConfigSource
 from ._errors import UnsupportedError
 from ._gathered import GatheredParameters
 from ._paged import page_in_place
 from ._progress import late_bar
+from ._recurrent import keep_weights_apart
 from ._store import Slot, Store, default_device
 
 __all__ = [
@@ -65,9 +66,9 @@ class Init(ContextDecorator):
         if mpu is not None or data_parallel_group not in (None, torch.distributed.group.WORLD):
             raise UnsupportedError("model parallelism (mpu, data_parallel_group) is not supported")
         self._config = Config(source)
-        if module is not None:
-            for name, parameter in module.named_parameters():
-                self._page(module, name, parameter)
+        for owner in () if module is None else module.modules():
+            for name, parameter in owner.named_parameters(recurse=False):
+                self._page(owner, name, parameter)
 
     def _page(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         if not (can_page(parameter) or vars(parameter).pop("is_twin", False)):
@@ -82,7 +83,7 @@ class Init(ContextDecorator):
         if dtype != parameter.dtype:
             slot.built_as = parameter.dtype
         page_in_place(parameter, slot, parameter)
-        suit_cudnn(module, [parameter])
+        keep_weights_apart(module, self._store.device)
         if self._bar is not None:
             self._bar.update(parameter.numel())
 

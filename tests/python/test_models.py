@@ -7,6 +7,7 @@ import overspill
 import pytest
 import torch
 import transformers as hf
+from overspill._recurrent import wrap_operators
 from support import (
     ADAM,
     VOCABULARY,
@@ -399,10 +400,39 @@ def test_compile(swap, whole):
         twins.train(1)
 
 
-def test_cudnn_may_look_at_a_recurrent_layers_storage(swap):
-    """It makes a tensor over the first weight's storage, and copies if that is too short."""
-    weight = start(nn.GRU(WIDTH, 96), config_for(swap)).module.weight_ih_l0
-    over = torch.empty(0, device=weight.device).set_(torch.Tensor.untyped_storage(weight))
-    assert over.numel() == weight.numel()
-    with pytest.raises(RuntimeError, match="data pointer"):
-        over.data_ptr()
+def users_of(weight, node):
+    earlier = [each for each, _ in node.next_functions if each]
+    own = {node.name() for each in earlier if getattr(each, "variable", None) is weight}
+    return own.union(*(users_of(weight, each) for each in earlier))
+
+
+@pytest.fixture
+def wrapped_as_on_a_gpu():
+    library = wrap_operators.__wrapped__("AutogradCPU")
+    yield
+    library._destroy()
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    "kind", [nn.LSTM, nn.GRU, nn.RNN, functools.partial(nn.RNN, nonlinearity="relu")]
+)
+def test_cudnn_gets_a_first_weight_with_a_storage(swap, wrapped_as_on_a_gpu, kind, packed):
+    def work(model):
+        x = rows(model).view(3, 2, WIDTH)
+        output = model(nn.utils.rnn.pack_padded_sequence(x, [3, 2]) if packed else x)[0]
+        loss = (output.data if packed else output).square().mean()
+        if model is twins.model:
+            assert users_of(model.weight_ih_l0, loss.grad_fn) == {"CloneBackward0"}
+        loss.backward()
+
+    twins = twins_on_disk(swap, lambda: kind(WIDTH, 96, num_layers=2))
+    check_steps(twins, work, steps=2)
+
+
+def test_a_recurrent_weight_as_anothers_data_is_an_error(swap):
+    weight = start(nn.LSTM(WIDTH, 96), config_for(swap)).module.weight_ih_l0
+    other = torch.empty(1, device=weight.device)
+    other.data = weight
+    with pytest.raises(RuntimeError, match="no memory of its own"):
+        other.sum()
