@@ -72,7 +72,9 @@ class Engine(nn.Module):
             self._monitor.watching(self),
             paging_checkpoints(self._store),
         ):
-            return self.module(*args, **kwargs)
+            output = self.module(*args, **kwargs)
+        self._store.calm = None  # the pass has waited for the update
+        return output
 
     @contextlib.contextmanager
     def _explaining_memory(self) -> Iterator[None]:

@@ -51,7 +51,7 @@ class Store:
         self.handle = _core.open(config.handle, *self._place, communicator())
         self.loans = Loans(self.handle)
         _open_stores.add(self)
-        self.calm: object = None  # held from a step until the next gradient
+        self.calm: object = None  # held from a step until the next pass has ended
         self.forward_depth = 0
         self.backward_is_ours = False
         self.backward_factor: float | None = None  # by which `scale` multiplied the loss in hand

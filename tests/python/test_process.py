@@ -212,7 +212,7 @@ def test_a_long_run_holds_no_more_than_a_short_one(swap):
     assert max(threads[4:]) <= max(threads[:4])
 
 
-def test_an_idle_openmp_team_lasts_from_a_step_to_the_next_gradient(swap):
+def test_an_idle_openmp_team_lasts_from_a_step_to_the_next_pass(swap):
     script = """
 import time
 def threads():
@@ -229,10 +229,12 @@ torch.ones(MIB).add_(1)
 engine = start(mlp(), config_for(swap))
 engine.backward(loss_of(engine))
 before = threads()
-for end in (lambda: engine.backward(loss_of(engine)), engine.wait):
+passes = lambda: loss_of(engine), lambda: engine.backward(loss_of(engine.module))
+for end in (*passes, engine.wait):
+    engine.backward(loss_of(engine))
     engine.step()
     await_threads(before + 2)
     end()
     await_threads(before)
 """
-    assert spawn(swap, "import contextlib" + script).communicate()[0].split() == ["seen"] * 4
+    assert spawn(swap, "import contextlib" + script).communicate()[0].split() == ["seen"] * 6
