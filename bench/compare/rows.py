@@ -80,7 +80,7 @@ def on_nvme(
 
 def exact(runner: Runner) -> list[Line]:
     [line] = on_nvme("exact state, no more RAM", 3)(runner)
-    line.conditions["disk at 90% of fio"] = line.share_of("best_disk_rate") >= 0.9
+    line.conditions["also 90% of fio"] = line.share_of("best_disk_rate") >= 0.9
     return [line]
 
 
