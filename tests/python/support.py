@@ -175,6 +175,12 @@ def process_figure(file: str, name: str) -> int:
     return int(re.search(rf"^{name}:\s*(\d+)", Path("/proc/self", file).read_text(), re.M)[1])
 
 
+def thread_count() -> int:
+    """Without io_uring's, which the kernel starts and ends as it likes."""
+    names = Path("/proc/self/task").glob("*/comm")
+    return sum(not name.read_text().startswith("iou-") for name in names)
+
+
 def spawn(swap: Path, script: str) -> subprocess.Popen[str]:
     """Runs a script that sees this module's names and `swap`."""
     preamble = f"from support import *\nswap = Path({str(swap)!r})\n"

@@ -428,11 +428,3 @@ def test_cudnn_gets_a_first_weight_with_a_storage(swap, wrapped_as_on_a_gpu, kin
 
     twins = twins_on_disk(swap, lambda: kind(WIDTH, 96, num_layers=2))
     check_steps(twins, work, steps=2)
-
-
-def test_a_recurrent_weight_as_anothers_data_is_an_error(swap):
-    weight = start(nn.LSTM(WIDTH, 96), config_for(swap)).module.weight_ih_l0
-    other = torch.empty(1, device=weight.device)
-    other.data = weight
-    with pytest.raises(RuntimeError, match="no memory of its own"):
-        other.sum()

@@ -22,6 +22,7 @@ from support import (
     process_figure,
     spawn,
     start,
+    thread_count,
     train,
 )
 
@@ -200,10 +201,7 @@ def test_a_long_run_holds_no_more_than_a_short_one(swap):
                 engine.save_checkpoint(swap.parent / "checkpoints", "tag")
             if row == 90:
                 gc.collect()
-                threads = sum(
-                    not task.read_text().startswith("iou-")  # the kernel's own come and go
-                    for task in Path("/proc/self/task").glob("*/comm")
-                )
+                threads = thread_count()
                 held.append((process_figure("status", "RssAnon"), len(open_files("")), threads))
     assert engine.global_steps == 1000
     memory_kib, descriptors, threads = zip(*held[2:], strict=True)
@@ -214,21 +212,18 @@ def test_a_long_run_holds_no_more_than_a_short_one(swap):
 
 def test_an_idle_openmp_team_lasts_from_a_step_to_the_next_pass(swap):
     script = """
-import time
-def threads():
-    names = Path("/proc/self/task").glob("*/comm")
-    return sum(not name.read_text().startswith("iou-") for name in names)
+import contextlib, time
 def await_threads(count):
     for _ in range(2000):
         with contextlib.suppress(OSError):
-            if threads() == count:
+            if thread_count() == count:
                 return print("seen")
         time.sleep(0.01)
 torch.set_num_threads(2)
 torch.ones(MIB).add_(1)
 engine = start(mlp(), config_for(swap))
 engine.backward(loss_of(engine))
-before = threads()
+before = thread_count()
 passes = lambda: loss_of(engine), lambda: engine.backward(loss_of(engine.module))
 for end in (*passes, engine.wait):
     engine.backward(loss_of(engine))
@@ -237,4 +232,4 @@ for end in (*passes, engine.wait):
     end()
     await_threads(before)
 """
-    assert spawn(swap, "import contextlib" + script).communicate()[0].split() == ["seen"] * 6
+    assert spawn(swap, script).communicate()[0].split() == ["seen"] * 6

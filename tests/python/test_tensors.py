@@ -122,6 +122,12 @@ def test_refusals_leave_the_model_usable(twins, action):
     twins.train()
 
 
+def test_a_recurrent_weight_as_anothers_data_is_an_error(swap):
+    weight = start(nn.LSTM(160, 96), config_for(swap)).module.weight_ih_l0
+    with pytest.raises(RuntimeError, match="no memory of its own"):
+        use_as_data(weight)
+
+
 def test_a_numpy_copy_cannot_be_edited(twins):
     with pytest.raises(ValueError, match="read-only"):
         twins.model[0].bias.numpy(force=True)[0] = 1
